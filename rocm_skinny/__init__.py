@@ -1,0 +1,46 @@
+"""Fast matmuls of a few tokens, for vLLM and nn.Linear.
+
+Names load on first use, so that the import touches no GPU and the command line starts quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rocm_skinny.dispatch.op import linear as linear
+    from rocm_skinny.dispatch.plan import Plan as Plan
+    from rocm_skinny.dispatch.route import explain as explain
+    from rocm_skinny.dispatch.wvsplitk import wvSplitK as wvSplitK
+    from rocm_skinny.kernels.tile import Tile as Tile
+    from rocm_skinny.kernels.tile import TileError as TileError
+    from rocm_skinny.nn import PatchReport as PatchReport
+    from rocm_skinny.nn import SkinnyLinear as SkinnyLinear
+    from rocm_skinny.nn import patch as patch
+    from rocm_skinny.nn import unpatch as unpatch
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "linear": "dispatch.op",
+    "Plan": "dispatch.plan",
+    "explain": "dispatch.route",
+    "wvSplitK": "dispatch.wvsplitk",
+    "Tile": "kernels.tile",
+    "TileError": "kernels.tile",
+    "PatchReport": "nn",
+    "SkinnyLinear": "nn",
+    "patch": "nn",
+    "unpatch": "nn",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,3 @@
+from rocm_skinny.cli import app
+
+app(prog_name="rocm-skinny")

@@ -1,0 +1,1 @@
+"""Hooks into other libraries. None of them is imported until it is used."""

@@ -1,0 +1,19 @@
+"""The vLLM plugin. vLLM calls `register` in each of its processes, before any GPU is touched."""
+
+import logging
+
+from rocm_skinny import settings
+
+# A child of vLLM's logger, which gives it vLLM's format and level.
+logger = logging.getLogger("vllm.rocm_skinny")
+
+
+def register() -> None:
+    """Hook into model loading, or say why not. Safe to call twice."""
+    settings.enabled()  # a misspelt switch stops the start here, before the weights load
+    try:
+        from rocm_skinny.integrations.vllm import hooks
+
+        hooks.install()
+    except ImportError as error:
+        logger.warning("rocm_skinny cannot hook into this vLLM and leaves it stock: %s", error)

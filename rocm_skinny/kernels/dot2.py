@@ -1,0 +1,23 @@
+"""The wave body's multiply: two pairs of 16-bit values, packed in words, into an fp32 sum."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _widen(word: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    if V.dtype == "bfloat16":
+        low = (word << 16).to(tl.float32, bitcast=True)
+        high = (word & -0x10000).to(tl.float32, bitcast=True)
+    else:
+        low = word.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        high = (word >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    return low, high
+
+
+@triton.jit
+def dot2(a: tl.tensor, b: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """total + a.low * b.low + a.high * b.high"""
+    a_low, a_high = _widen(a, V)
+    b_low, b_high = _widen(b, V)
+    return tl.fma(a_high, b_high, tl.fma(a_low, b_low, total))

@@ -1,0 +1,45 @@
+"""What both bodies do with their fp32 sums: add the bias, round once and store."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_bias(
+    bias: tl.tensor,
+    token: tl.tensor,
+    row: tl.tensor,
+    token_stride: tl.tensor,
+    row_stride: tl.tensor,
+    wanted: tl.tensor,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """Call before the main loop, which then hides this load's latency."""
+    if V.has_bias:
+        at = token.to(tl.int64) * token_stride + row.to(tl.int64) * row_stride
+        return tl.load(bias + at, mask=wanted)
+    else:
+        return 0.0
+
+
+@triton.jit
+def store_output(
+    out: tl.tensor,
+    sums: tl.tensor,
+    bias_values: tl.tensor,
+    token: tl.tensor,
+    row: tl.tensor,
+    out_features: tl.tensor,
+    wanted: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    if V.has_bias:
+        sums += bias_values.to(tl.float32)
+    if V.backend == "interpreter" and V.dtype == "bfloat16":
+        # The interpreter truncates where a GPU rounds to nearest even.
+        bits = sums.to(tl.int32, bitcast=True)
+        rounded = tl.where(sums == sums, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        values = rounded.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        values = sums.to(out.dtype.element_ty)
+    tl.store(out + token.to(tl.int64) * out_features + row, values, mask=wanted)

@@ -1,0 +1,125 @@
+"""Launch a kernel with all but its addresses worked out beforehand.
+
+Triton's own `kernel[grid](...)` takes more host time than all of F.linear.
+"""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.compiler import CompiledKernel
+
+from rocm_skinny.arch import INTERPRETER, Gpu, detect
+from rocm_skinny.kernels.build import BODIES, INTERPRETED, build
+from rocm_skinny.kernels.problem import ELEMENT_BYTES, Problem
+from rocm_skinny.kernels.tile import Tile
+from rocm_skinny.kernels.variant import Variant
+from rocm_skinny.torch_internals import current_device, current_stream
+
+_CACHE_LINE_BYTES = 128
+_RESIDENT_WAVES = 32  # on each compute unit, at the registers that our kernels use
+
+# Never evicted: Triton unloads a collected kernel, and a captured graph may still run it.
+_loaded: dict[tuple[Variant, int], CompiledKernel] = {}
+
+
+class Strides(NamedTuple):
+    """In elements. Along K, the stride is always 1."""
+
+    x: int
+    weight: int
+    bias_token: int = 0
+    bias_row: int = 0
+
+
+def gpu_of(device: torch.device) -> Gpu | None:
+    """What runs the kernels for tensors on `device`, if anything does."""
+    if INTERPRETED:
+        return INTERPRETER if device.type in ("cpu", "cuda") else None
+    return detect(device.index) if device.type == "cuda" else None
+
+
+def preload(variants: Iterable[Variant], device: torch.device) -> None:
+    """Compile and load variants in parallel, ahead of their first launch."""
+    if not INTERPRETED:
+        with ThreadPoolExecutor() as pool:
+            missing = {variant for variant in variants if (variant, device.index) not in _loaded}
+            list(pool.map(lambda variant: _load(variant, device.index), missing))
+
+
+def _load(variant: Variant, device_index: int) -> CompiledKernel:
+    key = variant, device_index
+    if key not in _loaded:
+        kernel = build(variant)
+        with torch.cuda.device(device_index):
+            torch.cuda.set_device(device_index)  # gives a new thread its context
+            kernel.run  # noqa: B018  (reading it loads the binary)
+        _loaded.setdefault(key, kernel)
+    return _loaded[key]
+
+
+def _prefetch_extent(tile: Tile, problem: Problem, gpu: Gpu) -> tuple[int, int]:
+    """(rows, bytes of each): the tile's budget, spread over the programs that start first."""
+    budget, row_bytes = tile.prefetch << 20, problem.in_features * ELEMENT_BYTES
+    if not budget:
+        return 0, 0
+    resident_rows = gpu.compute_units * _RESIDENT_WAVES // tile.split * tile.rows
+    rows = min(problem.out_features, max(resident_rows, budget // row_bytes))
+    lines = max(1, budget // rows // _CACHE_LINE_BYTES)
+    return rows, min(row_bytes, lines * _CACHE_LINE_BYTES)
+
+
+class Launch:
+    """One tile bound to one problem, its strides and its device. It holds no tensor."""
+
+    def __init__(
+        self, tile: Tile, problem: Problem, strides: Strides, device: torch.device
+    ) -> None:
+        gpu = gpu_of(device)
+        if gpu is None or gpu.arch is None:
+            raise ValueError(f"no kernel runs on {device}")
+        self.tile, self.problem = tile, problem
+        self._variant = Variant.of(tile, problem, gpu.arch)
+        self._programs = tile.programs(problem.out_features)
+        sizes = problem.tokens, problem.out_features, problem.in_features
+        self._scalars = (*sizes, *strides, *_prefetch_extent(tile, problem, gpu))
+        if not INTERPRETED:
+            self._device_index = device.index
+            self._kernel = _load(self._variant, device.index)
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        """Fill the contiguous `out`, on the current stream of its device."""
+        if INTERPRETED:
+            self._interpret(x, weight, out if bias is None else bias, out)
+            return
+        index, kernel = self._device_index, self._kernel
+        if current_device() != index:
+            with torch.cuda.device(index):
+                return self(x, weight, bias, out)
+        kernel.run(
+            self._programs,
+            1,
+            1,
+            current_stream(index),
+            kernel.function,
+            kernel.packed_metadata,
+            None,  # launch metadata and the two profiler hooks that read it
+            None,
+            None,
+            x.data_ptr(),
+            weight.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            out.data_ptr(),
+            *self._scalars,
+            None,  # the constexpr's place
+        )
+
+    def _interpret(self, *tensors: Tensor) -> None:
+        tokens, out_features, in_features, *rest = self._scalars
+        # Under NumPy 2.4, Triton 3.6's interpreter can loop only up to a constant.
+        scalars = tokens, out_features, tl.constexpr(in_features), *rest
+        body = BODIES[self.tile.body]
+        body[(self._programs,)](*tensors, *scalars, self._variant)

@@ -1,0 +1,43 @@
+"""Dependent launch: start under the previous kernel, then wait for its results."""
+
+import triton
+import triton.language as tl
+
+# Thread i prefetches the start of row i, if i < $3.
+_PREFETCH_ROWS = tl.constexpr("""{
+    .reg .pred wanted;
+    .reg .u32 thread;
+    .reg .u64 row;
+    mov.u32 thread, %tid.x;
+    setp.lt.s32 wanted, thread, $3;
+    cvt.u64.u32 row, thread;
+    mad.lo.u64 row, row, $2, $1;
+    @wanted cp.async.bulk.prefetch.L2.global [row], $4;
+    mov.u32 $0, 0;
+}""")
+# The next kernel may assume that all but its predecessor have ended, so the wait comes first.
+_WAIT = tl.constexpr("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 $0, 0;")
+
+
+@triton.jit
+def wait_for_inputs(
+    weight: tl.tensor,
+    stride: tl.tensor,
+    prefetch_rows: tl.tensor,
+    prefetch_bytes: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """Call before any load: the previous kernel may still be writing x, the bias or the weight.
+
+    Only a prefetch may come earlier, since the L2 cache stays coherent with those writes.
+    """
+    if V.dependent_launch:
+        if V.vectorised:
+            first = tl.program_id(0) * (V.rows * V.teams)
+            count = tl.minimum(prefetch_rows - first, V.rows * V.teams)
+            address = (weight + first.to(tl.int64) * stride).to(tl.int64)
+            operands = [address, stride.to(tl.int64) * 2, count, prefetch_bytes]
+            tl.inline_asm_elementwise(
+                _PREFETCH_ROWS, "=r,l,l,r,r", operands, tl.int32, is_pure=False, pack=1
+            )
+        tl.inline_asm_elementwise(_WAIT, "=r", [], tl.int32, is_pure=False, pack=1)

@@ -1,0 +1,119 @@
+"""How a kernel divides its work, and the one check of whether that can work."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from rocm_skinny.arch import Architecture
+from rocm_skinny.kernels.problem import MAX_TOKENS, VECTOR_ELEMENTS, Problem
+
+Body = Literal["wave", "matrix"]
+WAVE_MAX_TOKENS = 5
+CHUNKS = (8, 16, 32)
+# In the matrix-core body, four lanes share a row.
+MATRIX_ROW_LANES = 4
+# A 16-byte load fills four registers, and no GPU gives a lane more than 256.
+MAX_LOADS_IN_FLIGHT = 64
+# Shared memory that the matrix-core body may use to join its waves' sums.
+MAX_PARTIAL_SUM_BYTES = 32 << 10
+
+
+class TileError(ValueError):
+    """A tile that cannot work. `rule` is the short name of the rule that it breaks."""
+
+    def __init__(self, rule: str, message: str) -> None:
+        super().__init__(rule, message)
+        self.rule = rule
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
+
+
+@dataclass(frozen=True, order=True)
+class Tile:
+    """A program is `waves` waves, in teams of `split`. A team shares `rows` rows and splits K.
+
+    In each step along K a lane loads `unroll` runs of `chunk` elements from each of its rows.
+    `rows`, `unroll` and `chunk` are wvSplitK's YTILE, UNRL and A_CHUNK.
+    """
+
+    body: Body
+    rows: int
+    unroll: int
+    chunk: int = VECTOR_ELEMENTS
+    waves: int = 1
+    split: int = 1
+    # MiB of weights to pull into the cache while the previous kernel is still running.
+    prefetch: int = 0
+
+    @property
+    def teams(self) -> int:
+        return self.waves // self.split
+
+    def programs(self, out_features: int) -> int:
+        return -(-out_features // (self.rows * self.teams))
+
+    def step(self, arch: Architecture) -> int:
+        """Elements of a row that one step along K covers."""
+        lanes = arch.lanes if self.body == "wave" else MATRIX_ROW_LANES
+        return self.split * lanes * self.unroll * self.chunk
+
+    def token_slots(self, tokens: int, arch: Architecture) -> int:
+        """The token count that the code is compiled for."""
+        multiple = 1 if self.body == "wave" else arch.matrix_side
+        return -(-tokens // multiple) * multiple
+
+
+def check_tile(tile: Tile, problem: Problem, arch: Architecture) -> None:
+    """Raise TileError unless `tile` can run `problem` on `arch`. Any shape fits any tile."""
+    for rule, holds, requirement in _rules(tile, problem.tokens, arch):
+        if not holds:
+            raise TileError(
+                rule, f"{requirement}; got {tile} for {problem.tokens} tokens on {arch.name}"
+            )
+
+
+def fits(tile: Tile, problem: Problem, arch: Architecture) -> bool:
+    return all(holds for _, holds, _ in _rules(tile, problem.tokens, arch))
+
+
+def _rules(tile: Tile, tokens: int, arch: Architecture) -> Iterator[tuple[str, bool, str]]:
+    """(name, whether it holds, what it asks). Each rule may assume those before it."""
+    yield "body", tile.body in get_args(Body), "the body must be 'wave' or 'matrix'"
+    sizes = tile.rows, tile.unroll, tile.waves, tile.split
+    yield "positive", min(sizes) > 0, "rows, unroll, waves and split must be positive"
+    yield "prefetch", tile.prefetch >= 0, "prefetch must not be negative"
+    yield "chunk", tile.chunk in CHUNKS, f"chunk must be one of {CHUNKS}"
+    yield "waves", _power_of_two(tile.waves), "waves must be a power of two"
+    yield "split", tile.waves % tile.split == 0, "split must divide waves"
+    most_waves = arch.max_threads // arch.lanes
+    yield "threads", tile.waves <= most_waves, f"a program has at most {most_waves} waves"
+    most_tokens = WAVE_MAX_TOKENS if tile.body == "wave" else MAX_TOKENS
+    yield "tokens", 0 < tokens <= most_tokens, f"this body takes 1 to {most_tokens} tokens"
+    if tile.body == "wave":
+        outputs = tile.rows * tokens
+        yield "outputs", outputs <= arch.lanes, f"rows x tokens must fit {arch.lanes} lanes"
+        loads = tile.rows * tile.unroll * tile.chunk // VECTOR_ELEMENTS
+    else:
+        side = arch.matrix_side
+        yield "matrix cores", side > 0, "this body needs matrix cores"
+        rows_fit = _power_of_two(tile.rows) and tile.rows >= side
+        yield "rows", rows_fit, f"rows must be a power of two from {side} up"
+        yield "unroll", _power_of_two(tile.unroll), "unroll must be a power of two"
+        yield "chunk", tile.chunk == VECTOR_ELEMENTS, f"chunk must be {VECTOR_ELEMENTS}"
+        yield "split", tile.teams == 1, "split must equal waves"
+        yield (
+            "shared memory",
+            tile.waves * tile.token_slots(tokens, arch) * tile.rows * 4 <= MAX_PARTIAL_SUM_BYTES,
+            f"the waves' sums must fit {MAX_PARTIAL_SUM_BYTES} bytes",
+        )
+        loads = tile.rows * tile.unroll * MATRIX_ROW_LANES // arch.lanes
+    yield (
+        "registers",
+        loads <= MAX_LOADS_IN_FLIGHT,
+        f"a lane holds at most {MAX_LOADS_IN_FLIGHT} weight loads",
+    )
+
+
+def _power_of_two(value: int) -> bool:
+    return value & (value - 1) == 0

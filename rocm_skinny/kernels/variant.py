@@ -1,0 +1,50 @@
+"""The compile-time half of a launch. Problems with the same variant share one binary."""
+
+from dataclasses import dataclass
+
+from rocm_skinny.arch import Architecture
+from rocm_skinny.kernels.problem import VECTOR_ELEMENTS, Problem
+from rocm_skinny.kernels.tile import Body, Tile, check_tile
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel's only constexpr. Sizes and strides stay run-time values, so variants are few."""
+
+    arch_name: str
+    backend: str
+    lanes: int
+    dependent_launch: bool
+    body: Body
+    dtype: str
+    has_bias: bool
+    vectorised: bool
+    token_slots: int
+    rows: int
+    unroll: int
+    # 16-byte loads to a chunk.
+    vectors: int
+    teams: int
+    split: int
+    step: int
+
+    @classmethod
+    def of(cls, tile: Tile, problem: Problem, arch: Architecture) -> "Variant":
+        check_tile(tile, problem, arch)
+        return cls(
+            arch_name=arch.name,
+            backend=arch.backend,
+            lanes=arch.lanes,
+            dependent_launch=arch.dependent_launch,
+            body=tile.body,
+            dtype=problem.dtype,
+            has_bias=problem.has_bias,
+            vectorised=problem.vectorised,
+            token_slots=tile.token_slots(problem.tokens, arch),
+            rows=tile.rows,
+            unroll=tile.unroll,
+            vectors=tile.chunk // VECTOR_ELEMENTS,
+            teams=tile.teams,
+            split=tile.split,
+            step=tile.step(arch),
+        )

@@ -1,0 +1,136 @@
+"""The wave body, wvSplitK: lanes split K, and one reduction at the end joins their sums.
+
+Operands stay packed, two elements to an int32 word. A tensor has one entry for each thread of the
+program, and rows and tokens are tuples of them: given another axis, Triton would spread lanes
+over it and pass x through shared memory.
+"""
+
+import triton
+import triton.language as tl
+
+from rocm_skinny.kernels.dot2 import dot2
+from rocm_skinny.kernels.epilogue import load_bias, store_output
+from rocm_skinny.kernels.overlap import wait_for_inputs
+
+
+@triton.jit
+def _load(
+    pointers: tl.tensor, inside: tl.tensor, MASKED: tl.constexpr, READ_ONCE: tl.constexpr
+) -> tl.tensor:
+    EVICTION: tl.constexpr = "evict_first" if READ_ONCE else ""
+    if MASKED:
+        return tl.load(pointers, mask=inside, other=0, eviction_policy=EVICTION)
+    else:
+        return tl.load(pointers, eviction_policy=EVICTION)
+
+
+@triton.jit
+def _load_words(
+    row: tl.tensor,
+    left: tl.tensor,
+    PIECE: tl.constexpr,
+    MASKED: tl.constexpr,
+    READ_ONCE: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tuple:
+    """Each lane's PIECE-th 16 bytes of a step, as four words. `left` elements remain at `row`."""
+    LANES: tl.constexpr = V.split * V.lanes
+    lane = tl.arange(0, V.teams * LANES) % LANES
+    if V.vectorised:
+        vector = (PIECE // V.vectors * LANES + lane) * V.vectors + PIECE % V.vectors
+        starts = row.to(tl.pointer_type(tl.int32)) + vector * 4
+        inside = (vector * 8 < left)[:, None]
+        loaded = _load(starts[:, None] + tl.arange(0, 4)[None, :], inside, MASKED, READ_ONCE)
+        even, odd = tl.split(tl.reshape(loaded, [V.teams * LANES, 2, 2]))
+        return tl.split(even) + tl.split(odd)
+    else:
+        # Any order of K will do if x and the weight share it. This one keeps loads coalesced.
+        elements = row.to(tl.pointer_type(tl.uint16))
+        words = ()
+        for word in tl.static_range(4):
+            at = (PIECE * 8 + word * 2) * LANES + lane
+            low = _load(elements + at, at < left, MASKED, READ_ONCE)
+            high = _load(elements + at + LANES, at + LANES < left, MASKED, READ_ONCE)
+            words += (low.to(tl.int32) | high.to(tl.int32) << 16,)
+        return words
+
+
+@triton.jit
+def _step(
+    sums: tl.tuple,
+    x_rows: tl.tuple,
+    weight_rows: tl.tuple,
+    start: tl.tensor,
+    in_features: tl.tensor,
+    MASKED: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tuple:
+    PIECES: tl.constexpr = V.unroll * V.vectors
+    left = in_features - start
+    weights = ()
+    for piece in tl.static_range(PIECES):
+        for r in tl.static_range(V.rows):
+            weights += (_load_words(weight_rows[r] + start, left, piece, MASKED, True, V),)
+    for piece in tl.static_range(PIECES):
+        updated = ()
+        for t in tl.static_range(V.token_slots):
+            x_words = _load_words(x_rows[t] + start, left, piece, MASKED, False, V)
+            for r in tl.static_range(V.rows):
+                total = sums[t * V.rows + r]
+                for word in tl.static_range(4):
+                    total = dot2(weights[piece * V.rows + r][word], x_words[word], total, V)
+                updated += (total,)
+        sums = updated
+    return sums
+
+
+@triton.jit
+def skinny_wave(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    out_features: tl.tensor,
+    in_features: tl.tensor,
+    x_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    bias_token_stride: tl.tensor,
+    bias_row_stride: tl.tensor,
+    prefetch_rows: tl.tensor,
+    prefetch_bytes: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    LANES: tl.constexpr = V.split * V.lanes
+    OUTPUTS: tl.constexpr = V.token_slots * V.rows
+    first_team = tl.program_id(0) * V.teams
+    first_row = (first_team + tl.arange(0, V.teams * LANES) // LANES) * V.rows
+    x_rows, weight_rows, sums = (), (), ()
+    for t in tl.static_range(V.token_slots):
+        x_rows += (x + t * x_stride.to(tl.int64),)
+    for r in tl.static_range(V.rows):
+        # Rows past the end read the last row again and are not stored.
+        clamped = tl.minimum(first_row + r, out_features - 1)
+        weight_rows += (weight + clamped.to(tl.int64) * weight_stride,)
+    for _ in tl.static_range(OUTPUTS):
+        sums += (tl.zeros([V.teams * LANES], tl.float32),)
+    # Lane i of a team ends up with output i.
+    slot = tl.arange(0, V.lanes)[None, :]
+    token = slot // V.rows
+    row = (first_team + tl.arange(0, V.teams)[:, None]) * V.rows + slot % V.rows
+    wanted = (slot < OUTPUTS) & (row < out_features)
+
+    wait_for_inputs(weight, weight_stride, prefetch_rows, prefetch_bytes, V)
+    bias_values = load_bias(bias, token, row, bias_token_stride, bias_row_stride, wanted, V)
+    for start in range(0, in_features - V.step + 1, V.step):
+        sums = _step(sums, x_rows, weight_rows, start, in_features, False, V)
+    if in_features % V.step != 0:
+        tail = in_features // V.step * V.step
+        sums = _step(sums, x_rows, weight_rows, tail, in_features, True, V)
+
+    # Each wave sums its own lanes first, so that only one reduction crosses the waves.
+    by_wave = tl.zeros([V.teams, V.split, V.lanes], tl.float32)
+    for i in tl.static_range(OUTPUTS):
+        total = tl.sum(tl.reshape(sums[i], by_wave.shape), 2, keep_dims=True)
+        by_wave = tl.where(slot[:, None, :] == i, total, by_wave)
+    store_output(out, tl.sum(by_wave, 1), bias_values, token, row, out_features, wanted, V)

@@ -1,0 +1,93 @@
+"""`SkinnyLinear`, and patching a model's `nn.Linear` layers in place.
+
+Patching changes a layer's class and nothing else, so its parameters, ties and hooks stay as is.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from rocm_skinny.dispatch.op import linear
+
+
+class SkinnyLinear(nn.Linear):
+    """An `nn.Linear` whose forward is `rocm_skinny.linear`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return nn.functional.linear(input, self.weight, self.bias)
+        else:  # TorchScript skips only an explicit else
+            return linear(input, self.weight, self.bias)
+
+
+@dataclass
+class PatchReport:
+    """The names of the layers that now call our `linear`, and of those left, with the reason."""
+
+    taken: list[str] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        total = len(self.taken) + len(self.left)
+        lines = [f"patched {len(self.taken)} of {total} linear layers"]
+        return "\n".join(lines + [f"  left {name}: {why}" for name, why in self.left.items()])
+
+
+def patch(model: nn.Module) -> PatchReport:
+    """Make each `nn.Linear` in `model` a `SkinnyLinear`. Patching twice changes nothing."""
+    report = PatchReport()
+    for name, layer in model.named_modules():
+        if not isinstance(layer, nn.Linear):
+            continue
+        if reason := _reason_to_leave(layer):
+            report.left[name] = reason
+            continue
+        if not isinstance(layer, SkinnyLinear):
+            layer.__class__ = _patched_class(type(layer))
+        report.taken.append(name)
+    return report
+
+
+def unpatch(model: nn.Module) -> None:
+    """Give each patched layer its own class back."""
+    originals = {patched: original for original, patched in _patched_classes.items()}
+    for layer in model.modules():
+        if original := originals.get(type(layer)):
+            layer.__class__ = original
+        elif isinstance(layer, SkinnyLinear) and parametrize.is_parametrized(layer):
+            # torch made this class for this one layer, on top of the patched class.
+            (base,) = type(layer).__bases__
+            type(layer).__bases__ = (originals.get(base, base),)
+
+
+def _reason_to_leave(layer: nn.Linear) -> str | None:
+    if type(layer).forward not in (nn.Linear.forward, SkinnyLinear.forward):
+        return f"{type(layer).__name__} has a forward of its own"
+    if isinstance(layer, SkinnyLinear):
+        return None
+    if "forward" in vars(layer):
+        return "another library has replaced its forward"
+    if parametrize.is_parametrized(layer) or isinstance(layer, nn.LazyLinear):
+        return "torch manages its class, as it is parametrized or lazy"
+    return None
+
+
+_patched_classes: dict[type, type[nn.Linear]] = {nn.Linear: SkinnyLinear}
+
+
+def _patched_class(original: type) -> type[nn.Linear]:
+    def reduce(layer: nn.Linear, protocol: int) -> tuple[Any, ...]:
+        # Pickle cannot find a class that was made at run time by its name.
+        return _blank_layer, (original,), layer.__getstate__()
+
+    if original not in _patched_classes:
+        bases = original, SkinnyLinear
+        _patched_classes[original] = type(original.__name__, bases, {"__reduce_ex__": reduce})
+    return _patched_classes[original]
+
+
+def _blank_layer(original: type[nn.Linear]) -> nn.Linear:
+    return object.__new__(_patched_class(original))

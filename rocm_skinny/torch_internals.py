@@ -1,0 +1,33 @@
+"""Every private torch name that rocm_skinny uses. The public spellings cost microseconds a call."""
+
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+any_autocast = torch._C._is_any_autocast_enabled
+function_modes_active = torch._C._is_torch_function_mode_enabled
+without_function_modes = torch._C.DisableTorchFunction
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_functorch_active = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
+
+
+def operators_intercepted() -> bool:
+    """Whether a tracer, transform or dispatch mode has to see each torch operator."""
+    return bool(
+        _dispatch_modes() or _functorch_active() or _jit_tracing() or forward_ad._current_level >= 0
+    )
+
+
+def only_default_device_mode() -> bool:
+    """Whether the function modes are just torch.set_default_device, which no matmul heeds."""
+    return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)

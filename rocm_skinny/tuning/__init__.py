@@ -1,0 +1,1 @@
+"""Measuring the kernels beside the stock path."""
