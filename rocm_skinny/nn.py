@@ -53,7 +53,9 @@ def patch(model: nn.Module) -> PatchReport:
 
 def unpatch(model: nn.Module) -> None:
     """Give each patched layer its own class back."""
-    originals = {patched: original for original, patched in _patched_classes.items()}
+    originals: dict[type, type] = {
+        patched: original for original, patched in _patched_classes.items()
+    }
     for layer in model.modules():
         if original := originals.get(type(layer)):
             layer.__class__ = original

@@ -63,7 +63,7 @@ def _bias_strides(bias: Tensor, x: Tensor, out_features: int) -> tuple[int, ...]
     # For other ranks, what F.linear accepts depends on the path that it takes inside.
     if bias.dim() > (2 if x.dim() == 2 else 1):
         raise Unsupported("a bias of this rank needs a 2-D x")
-    shape = (len(x) if x.dim() == 2 else 1), out_features
+    shape = math.prod(x.shape[:-1]), out_features
     if any(
         size not in (1, full) for size, full in zip(bias.shape[::-1], shape[::-1], strict=False)
     ):

@@ -11,10 +11,10 @@ from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, MAX_TOKENS, Proble
 from rocm_skinny.kernels.tile import Tile, fits
 from rocm_skinny.kernels.variant import Variant
 
-# The lead over stock that an entry needs: more than the timer's noise for its own shape, and
-# more again for a borrowed one, which may divide less evenly among the compute units.
-_OWN_MARGIN = 1.01
-_BORROWED_MARGIN = 1.04
+# A shape between measured points may divide less evenly among the compute units than they do,
+# or suit the library better. It borrows a tile only where its nearest points all won clearly.
+_WITNESSES = 3
+_BORROWED_MARGIN = 1.03
 
 
 @dataclass(frozen=True)
@@ -39,23 +39,26 @@ def plan_for(problem: Problem, gpu: Gpu) -> Plan:
         return Plan(None, f"the kernels take 1 to {MAX_TOKENS} tokens, not {problem.tokens}")
     if not all(0 < side <= MAX_FEATURES for side in (problem.out_features, problem.in_features)):
         return Plan(None, f"the kernels take 1 to {MAX_FEATURES} features on each side")
-    for entry in neighbours(gpu.arch_name, problem):
-        if fits(entry.tile, problem, gpu.arch):
-            return _measured_plan(entry, problem, gpu)
+    nearest = neighbours(gpu.arch_name, problem)
+    if entries := [entry for entry in nearest if fits(entry.tile, problem, gpu.arch)]:
+        return _measured_plan(entries, problem, gpu)
     if tile := rule_tile(problem, gpu):
         return Plan(tile, f"the rule for {gpu.arch_name}")
     return Plan(None, f"{gpu.arch_name} has no kernel for {problem.tokens} tokens")
 
 
-def _measured_plan(entry: Entry, problem: Problem, gpu: Gpu) -> Plan:
-    margin = _BORROWED_MARGIN if entry.distance(problem) else _OWN_MARGIN
-    evidence = (
-        f"measured on {gpu.arch_name} at {entry.speedup:.2f}x stock for {entry.tokens} tokens "
-        f"on {entry.out_features}x{entry.in_features}"
-    )
-    if entry.speedup < margin:
-        return Plan(None, f"no clear gain: {evidence}")
-    return Plan(entry.tile, evidence)
+def _measured_plan(entries: list[Entry], problem: Problem, gpu: Gpu) -> Plan:
+    def evidence(entry: Entry) -> str:
+        return (
+            f"measured on {gpu.arch_name} at {entry.speedup:.2f}x stock for {entry.tokens} tokens "
+            f"on {entry.out_features}x{entry.in_features}"
+        )
+
+    borrowed = entries[0].distance(problem) > 0
+    weakest = min(entries[: _WITNESSES if borrowed else 1], key=lambda entry: entry.speedup)
+    if weakest.speedup < (_BORROWED_MARGIN if borrowed else 1):
+        return Plan(None, f"no clear gain: {evidence(weakest)}")
+    return Plan(entries[0].tile, evidence(entries[0]))
 
 
 def variants_for(layer: Problem, gpu: Gpu) -> set[Variant]:

@@ -19,7 +19,7 @@ Arm = Callable[[int], object]
 
 # Larger than any GPU's last cache.
 _FLUSH_BYTES = 384 << 20
-_ROTATION_BYTES = 400 << 20
+_ROTATION_BYTES = 1 << 30
 _FEWEST_COPIES = 2
 
 

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
@@ -32,7 +33,13 @@ __all__ = [
 ]
 
 STOCK_METHODS = UnquantizedLinearMethod, UnquantizedEmbeddingMethod
-STOCK_LAYERS = ReplicatedLinear, ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+STOCK_LAYERS = (
+    ReplicatedLinear,
+    ColumnParallelLinear,
+    RowParallelLinear,
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 # Set on a weight that looks like a GPU tensor but lives in host memory.
 OFFLOADED = "_vllm_is_uva_offloaded"
 _VARIABLES = "VLLM_BATCH_INVARIANT", "VLLM_ROCM_USE_SKINNY_GEMM", "VLLM_ROCM_USE_AITER"
@@ -43,7 +50,8 @@ def fuses_matmul_with_collectives() -> bool:
     return (
         config is not None
         and config.parallel_config.tensor_parallel_size > 1
-        and bool(config.compilation_config.pass_config.fuse_gemm_comms)
+        # Releases after 0.26 drop this pass.
+        and bool(getattr(config.compilation_config.pass_config, "fuse_gemm_comms", False))
     )
 
 
