@@ -1,0 +1,167 @@
+"""Time a real vLLM engine with and without the plugin, on random weights of a model's shapes.
+
+All engines start together on one GPU, and are then timed in turn, round by round.
+"""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections import Counter
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from rocm_skinny import settings
+from rocm_skinny.tuning.cases import MODELS
+
+FAMILIES = {
+    "llama-3.1-8b": ("llama", "LlamaForCausalLM", False),
+    "llama-3.2-1b": ("llama", "LlamaForCausalLM", True),
+    "qwen3-0.6b": ("qwen3", "Qwen3ForCausalLM", True),
+    "qwen3-4b": ("qwen3", "Qwen3ForCausalLM", True),
+}
+PROMPT_TOKENS = 32
+PREFILL_TOKENS = 2048
+WARM_STEPS, TIMED_STEPS = 8, 64
+OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+
+class Tracer:
+    """Mixed into vLLM's worker, which has a process of its own."""
+
+    def start_trace(self) -> None:
+        from torch.profiler import ProfilerActivity, profile
+
+        self.trace = profile(activities=[ProfilerActivity.CUDA])
+        self.trace.start()
+
+    def stop_trace(self) -> dict[str, float]:
+        """Milliseconds in which the GPU was busy. Kernels that overlap count once."""
+        self.trace.stop()
+        events = [event for event in self.trace.events() or [] if event.device_type.name == "CUDA"]
+        busy = clock = 0.0
+        for start, end in sorted((e.time_range.start, e.time_range.end) for e in events):
+            busy += max(0, end - max(start, clock))
+            clock = max(clock, end)
+        return {"GPU ms": busy / 1e3, "our kernels": sum("skinny_" in e.name for e in events)}
+
+
+class Engine:
+    def __init__(self, model: str, folder: Path, most_sequences: int) -> None:
+        from vllm import LLM
+
+        sizes, (model_type, architecture, tied) = MODELS[model], FAMILIES[model]
+        config = {
+            "model_type": model_type,
+            "architectures": [architecture],
+            "tie_word_embeddings": tied,
+            "num_hidden_layers": sizes.layers,
+            "hidden_size": sizes.hidden,
+            "intermediate_size": sizes.intermediate,
+            "num_attention_heads": sizes.heads,
+            "num_key_value_heads": sizes.kv_heads,
+            "head_dim": sizes.head_dim,
+            "vocab_size": sizes.vocab,
+            "max_position_embeddings": 2 * PREFILL_TOKENS,
+            "dtype": "bfloat16",
+        }
+        (folder / "config.json").write_text(json.dumps(config))
+        self.llm = LLM(
+            str(folder),
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            enable_prefix_caching=False,
+            max_num_seqs=most_sequences,
+            gpu_memory_utilization=0.05,  # only the start-up check, since the cache is sized below
+            kv_cache_memory_bytes=2 << 30,
+            worker_extension_cls=f"{Path(__file__).stem}.Tracer",
+        )
+
+    def generate(self, batch: int, new_tokens: int, prompt_tokens: int = PROMPT_TOKENS) -> float:
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
+        prompts = [{"prompt_token_ids": list(range(prompt_tokens))}] * batch
+        start = time.perf_counter()
+        self.llm.generate(prompts, sampling, use_tqdm=False)
+        return (time.perf_counter() - start) * 1e3
+
+    def prefill(self, prompt_tokens: int) -> dict[str, float]:
+        return {"ms": statistics.median(self.generate(1, 1, prompt_tokens) for _ in range(5))}
+
+    def decode(self, batch: int) -> dict[str, float]:
+        """A long run less a short one leaves the decode steps alone."""
+        long, short = (self.generate(batch, WARM_STEPS + steps) for steps in (2 * TIMED_STEPS, 0))
+        return {"ms a step": (long - short) / (2 * TIMED_STEPS)}
+
+    def trace(self, batch: int) -> dict[str, float]:
+        totals: Counter[str] = Counter()
+        for steps, tally in (TIMED_STEPS // 2, totals.update), (0, totals.subtract):
+            self.llm.collective_rpc("start_trace")
+            self.generate(batch, WARM_STEPS + steps)
+            tally(self.llm.collective_rpc("stop_trace")[0])
+        return {f"{name} a step": total / (TIMED_STEPS // 2) for name, total in totals.items()}
+
+
+def serve(pipe: Connection, model: str, switch: str, most_sequences: int) -> None:
+    os.environ.update(OFFLINE | {settings.SWITCH: switch})
+    with tempfile.TemporaryDirectory() as folder:
+        engine = Engine(model, Path(folder), most_sequences)
+        while request := pipe.recv():
+            pipe.send(getattr(engine, request[0])(request[1]))
+
+
+def start(model: str, switch: str, most_sequences: int) -> Connection:
+    ours, theirs = multiprocessing.Pipe()
+    context = multiprocessing.get_context("spawn")
+    context.Process(target=serve, args=(theirs, model, switch, most_sequences)).start()
+    theirs.close()
+    return ours
+
+
+def ask(pipe: Connection, *request: Any) -> dict[str, float]:
+    pipe.send(request)
+    return pipe.recv()
+
+
+def report(model: str, arms: list[Connection], test: str, size: int, rounds: int) -> None:
+    answers = [[ask(arm, test, size) for arm in arms] for _ in range(rounds)]
+    for name in answers[0][0]:
+        stock, ours = (statistics.median(pair[i][name] for pair in answers) for i in (0, 1))
+        ratio = f"{stock / ours:.3f}x" if stock and ours else ""
+        print(f"{model:13} {test:8}{size:5} {name:19}{stock:9.3f}{ours:9.3f}  {ratio}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", choices=FAMILIES)
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 64])
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    most = max(args.batches)
+    engines = {model: [start(model, switch, most) for switch in "01"] for model in args.models}
+    everyone = [arm for arms in engines.values() for arm in arms]
+    try:
+        for arm in everyone:
+            ask(arm, "prefill", PREFILL_TOKENS)
+        print(f"{'':47}{'stock':>9}{'ours':>9}")
+        for model, arms in engines.items():
+            for batch in args.batches:
+                report(model, arms, "decode", batch, args.rounds)
+            report(model, arms, "prefill", PREFILL_TOKENS, args.rounds)
+        # Last, because a process that has been traced launches kernels more slowly.
+        for model, arms in engines.items():
+            report(model, arms, "trace", min(args.batches), rounds=1)
+    finally:
+        for arm in everyone:
+            with contextlib.suppress(BrokenPipeError):
+                arm.send(None)
+
+
+if __name__ == "__main__":
+    main()

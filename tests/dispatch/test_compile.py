@@ -1,0 +1,97 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import rocm_skinny
+from rocm_skinny import SkinnyLinear, linear
+from tests.support import DEVICE, assert_right, kernels_run, python, randn
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_the_branch_on_tokens_is_not_frozen(launches):
+    weight, bias = randn(40, 256), randn(40)
+    compiled = torch.compile(lambda x: rocm_skinny.linear(x, weight, bias), fullgraph=True)
+    x = randn(512, 256)
+    torch._dynamo.mark_dynamic(x, 0)
+    assert torch.equal(compiled(x), F.linear(x, weight, bias))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for x in randn(2, 256), randn(16, 256):
+            assert_right(compiled(x), x, weight, bias)
+    assert_right(compiled(x[:1]), x[:1], weight, bias)
+    assert [launch.problem.tokens for launch in launches] == [2, 16, 1]
+
+
+def test_a_compiled_module_with_a_dynamic_shape(launches):
+    layer = SkinnyLinear(256, 40, device=DEVICE, dtype=torch.bfloat16)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    with torch.no_grad():
+        for x in randn(2, 64, 256), randn(2, 3, 256):
+            out = compiled(x)
+        assert_right(out, x, layer.weight, layer.bias)
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize(
+    "operands",
+    [
+        lambda: (randn(17, 64), randn(8, 64)),
+        lambda: (randn(1, 64).float(), randn(8, 64).float()),
+        lambda: (randn(1, 64), randn(8, 64).requires_grad_()),
+    ],
+    ids=["many tokens", "float32", "training"],
+)
+def test_the_compiler_keeps_the_matmuls_that_cannot_be_ours(operands):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    operands = operands()
+    out = torch.compile(linear, backend=backend, fullgraph=True)(*operands)
+    assert torch.equal(out, F.linear(*operands))
+    assert out.requires_grad == operands[1].requires_grad
+    assert len(graphs) == 1
+    assert "rocm_skinny" not in graphs[0]
+
+
+def test_autocast_inside_a_compiled_function():
+    def function(x, weight):
+        with torch.autocast(DEVICE.type, torch.float16):
+            return linear(x, weight)
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    x, weight = randn(1, 64), randn(8, 64)
+    assert torch.equal(compiled(x, weight), F.linear(x.half(), weight.half()))
+
+
+@pytest.mark.parametrize("tokens", [1, 32])
+def test_the_op_keeps_its_promises_to_the_compiler(tokens):
+    operands = randn(2, tokens, 64).transpose(0, 1), randn(8, 64), randn(8)
+    results = torch.library.opcheck(torch.ops.rocm_skinny.linear, operands)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_the_very_first_use_may_be_inside_a_compiled_function():
+    code = f"""
+import torch, rocm_skinny
+x = torch.ones(1, 64, dtype=torch.bfloat16, device="{DEVICE}")
+print(torch.compile(lambda: rocm_skinny.linear(x, x), fullgraph=True, backend="eager")().item())
+"""
+    assert python("-c", code).stdout == "64.0\n"
+
+
+@pytest.mark.gpu
+def test_the_compilers_own_graphs_replay_our_kernel():
+    x, weight = randn(1, 1024), randn(256, 1024)
+    compiled = torch.compile(linear, mode="reduce-overhead", fullgraph=True)
+    for _ in range(3):
+        compiled(x, weight)
+    with kernels_run() as names:
+        out = compiled(x.normal_(), weight)
+    assert_right(out, x, weight)
+    assert names == ["skinny_wave"]

@@ -1,0 +1,11 @@
+"""vLLM's real layers, outside an engine."""
+
+import pytest
+
+from tests.integrations.vllm.layers import distributed
+
+
+@pytest.fixture(scope="session")
+def vllm_config(tmp_path_factory):
+    with distributed(tmp_path_factory.mktemp("gloo") / "store") as config:
+        yield config

@@ -1,0 +1,104 @@
+"""Decode in a real vLLM engine: `python -m ...engine RESULT.json MODEL OPTIONS_JSON [ACTION ...]`.
+
+After the start and after each action, it records logprobs and how often our kernels ran.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+ON_GPU = torch.cuda.is_available()
+STEPS = 4
+BATCHES = 1, 3, 5
+if not ON_GPU:
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", USE_HUB_KERNELS="0")
+    from tests.integrations.vllm import cpu_engine  # noqa: F401
+
+
+class Probe:
+    """Mixed into each of vLLM's workers."""
+
+    def start_counting(self):
+        from rocm_skinny.kernels import launcher
+        from tests.support import kernels_run
+
+        self.counting = contextlib.ExitStack()
+        enter, launch = self.counting.enter_context, launcher.Launch.__call__
+        self.calls = enter(
+            mock.patch.object(launcher.Launch, "__call__", autospec=True, side_effect=launch)
+        )
+        self.builds = enter(mock.patch.object(launcher, "build", side_effect=launcher.build))
+        self.kernels = enter(kernels_run()) if ON_GPU else None
+
+    def stop_counting(self):
+        self.counting.close()
+        return {
+            "from_python": self.calls.call_count,
+            "kernels": len(self.kernels) if ON_GPU else self.calls.call_count,
+            "builds": self.builds.call_count,
+        }
+
+    def halve_weights(self):
+        for parameter in self.get_model().parameters():
+            parameter.data /= 2
+
+
+def decode(llm, batch, lora):
+    from vllm import SamplingParams
+
+    # 17 tokens, so that the prefill is the stock path's.
+    prompts = [{"prompt_token_ids": list(range(i, i + 17))} for i in range(batch)]
+    sampling = SamplingParams(temperature=0, max_tokens=STEPS, logprobs=5, ignore_eos=True)
+    llm.collective_rpc("start_counting")
+    results = llm.generate(prompts, sampling, use_tqdm=False, lora_request=lora)
+    outputs = [result.outputs[0] for result in results]
+    return {
+        "ranks": llm.collective_rpc("stop_counting"),
+        "tokens": [list(output.token_ids) for output in outputs],
+        "logprobs": [
+            sorted(entry.logprob for entry in step.values())
+            for output in outputs
+            for step in output.logprobs
+        ],
+    }
+
+
+def main(result, model, options, *actions):
+    from vllm import LLM
+    from vllm.lora.request import LoRARequest
+
+    defaults = {
+        "skip_tokenizer_init": True,
+        "max_num_seqs": 8,
+        "enable_prefix_caching": False,
+        "gpu_memory_utilization": 0.02,
+        "kv_cache_memory_bytes": 2**26,
+        "worker_extension_cls": f"{__spec__.name}.Probe",
+    }
+    if not ON_GPU:
+        defaults["kernel_config"] = {"enable_jit_warmup": False}
+        defaults["compilation_config"] = {"custom_ops": ["none"]}
+        defaults["distributed_executor_backend"] = "uni"
+    llm = LLM(model, **defaults | json.loads(options))
+    records = {"start": [decode(llm, batch, None) for batch in BATCHES]}
+    for action in actions:
+        lora = LoRARequest("adapter", 1, f"{model}/adapter") if action == "lora" else None
+        if action == "sleep":
+            llm.sleep(level=1)
+            llm.wake_up()
+        if action == "reload":
+            llm.collective_rpc("halve_weights")
+            llm.collective_rpc("reload_weights")
+        records[action] = [decode(llm, batch, lora) for batch in BATCHES]
+    Path(result).write_text(json.dumps(records))
+
+
+if __name__ == "__main__":
+    # Workers look the probe up under the module's real name.
+    sys.modules[__spec__.name] = sys.modules[__name__]
+    main(*sys.argv[1:])

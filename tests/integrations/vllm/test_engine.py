@@ -1,0 +1,102 @@
+"""A real engine with and without the plugin, which vLLM finds by its entry point alone."""
+
+import json
+import tempfile
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from tests.integrations.checkpoints import tiny_model
+from tests.support import python
+
+pytestmark = pytest.mark.engine
+# Each of two blocks has four matmuls. The prefill's own take the stock path, but not its head.
+STEPS, BLOCK_MATMULS = 4, 8
+KERNELS = (STEPS - 1) * BLOCK_MATMULS + STEPS
+EAGER = {"enforce_eager": True}
+NOT_INSTALLED = {"VLLM_PLUGINS": ""}
+
+
+@pytest.fixture
+def engine(tmp_path):
+    """Starts an engine; all those of one test share a model and vLLM's compile cache."""
+    model = tiny_model()
+    model.save_pretrained(tmp_path / "model")
+    lora = LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    get_peft_model(model, lora).save_pretrained(tmp_path / "model" / "adapter")
+
+    def run(options, *actions, **variables):
+        arguments = tmp_path / "result.json", tmp_path / "model", json.dumps(options), *actions
+        # A socket's path has a length limit that pytest's folders exceed.
+        with tempfile.TemporaryDirectory() as sockets:
+            variables |= {"VLLM_CACHE_ROOT": str(tmp_path / "cache"), "VLLM_RPC_BASE_PATH": sockets}
+            done = python("-m", "tests.integrations.vllm.engine", *arguments, **variables)
+        return json.loads(arguments[0].read_text()), done.stdout + done.stderr
+
+    return run
+
+
+def counts(records, name="kernels"):
+    return [rank[name] for record in records for rank in record["ranks"]]
+
+
+def assert_agree(ours, stock):
+    for a, b in zip(ours, stock, strict=True):
+        assert a["tokens"] == b["tokens"]
+        logprobs = torch.tensor(a["logprobs"]), torch.tensor(b["logprobs"])
+        torch.testing.assert_close(*logprobs, rtol=0, atol=0.1)
+
+
+def test_an_eager_engine(engine):
+    stock, _ = engine(EAGER, **NOT_INSTALLED)
+    ours, log = engine(EAGER)
+    assert_agree(ours["start"], stock["start"])
+    assert min(counts(ours["start"])) >= KERNELS
+    assert not any(counts(stock["start"]) + counts(ours["start"], "builds"))
+    assert log.count("rocm_skinny 0.") == 1
+    assert "took 10 of 10 linear and vocabulary layers" in log
+
+
+def test_installing_is_not_hidden_by_a_stock_compile_cache(engine):
+    stock, _ = engine({}, **NOT_INSTALLED)
+    ours, _ = engine({})
+    assert_agree(ours["start"], stock["start"])
+    assert min(counts(ours["start"])) >= KERNELS
+    assert not any(counts(ours["start"], "builds"))
+    if torch.cuda.is_available():  # only the head is launched from Python: the rest were replayed
+        assert counts(ours["start"], "from_python")[0] == STEPS
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("without", [NOT_INSTALLED, {"ROCM_SKINNY": "0"}, {}], ids=str)
+def test_a_compile_cache_of_ours_serves_only_us(engine, without):
+    first, _ = engine({})
+    second, _ = engine({}, **without)
+    assert_agree(second["start"], first["start"])
+    assert counts(second["start"])[0] == (0 if without else KERNELS)
+
+
+@pytest.mark.gpu
+def test_sleep_and_reload(engine):
+    records, _ = engine({"enable_sleep_mode": True}, "sleep", "reload")
+    for action in "sleep", "reload":
+        assert_agree(records[action], records["start"])
+        assert min(counts(records[action])) >= KERNELS
+
+
+@pytest.mark.gpu
+def test_lora(engine):
+    options = EAGER | {"enable_lora": True}
+    stock, _ = engine(options, "lora", **NOT_INSTALLED)
+    ours, _ = engine(options, "lora")
+    assert_agree(ours["lora"], stock["lora"])
+    assert ours["lora"][0]["logprobs"] != ours["start"][0]["logprobs"]
+    assert min(counts(ours["lora"])) >= KERNELS
+
+
+@pytest.mark.gpu
+def test_offloaded_weights_stay_stock(engine):
+    records, log = engine(EAGER | {"cpu_offload_gb": 1})
+    assert "left 8: the weight is offloaded" in log
+    assert counts(records["start"])[0] == STEPS

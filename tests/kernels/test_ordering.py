@@ -1,0 +1,124 @@
+"""Streams, graphs and dependent launch, which only a GPU has."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from rocm_skinny import linear
+from tests.support import ARCH, assert_right, kernels_run, randn
+
+pytestmark = pytest.mark.gpu
+both_bodies = pytest.mark.parametrize("tokens", [1, 8])
+
+
+@triton.jit
+def slow_copy(source, target, count, BLOCK: tl.constexpr):
+    """Lets the next kernel start at once, and writes only 100 microseconds later."""
+    PRELUDE: tl.constexpr = "griddepcontrol.launch_dependents; nanosleep.u32 100000; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(PRELUDE, "=r", [], tl.int32, is_pure=False, pack=1)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + at, tl.load(source + at, mask=at < count), mask=at < count)
+
+
+@both_bodies
+@pytest.mark.parametrize("late", range(3), ids=["x", "weight", "bias"])
+def test_nothing_is_read_before_the_previous_kernel_has_written_it(tokens, late, launches):
+    if not ARCH.dependent_launch:
+        pytest.skip("this GPU has no dependent launch")
+    operands = [randn(tokens, 2048), randn(512, 2048), randn(512)]
+    source = operands[late].clone()
+
+    def step():
+        blocks = triton.cdiv(source.numel(), 8192)
+        slow_copy[(blocks,)](source, operands[late], source.numel(), 8192)
+        return linear(*operands)
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = step()
+    for _ in range(20):
+        source.normal_()
+        assert_right(step(), *operands)
+        source.normal_()
+        graph.replay()
+        assert_right(replayed, *operands)
+    assert len(launches) == 22
+
+
+@both_bodies
+def test_a_chain_of_our_kernels_sees_each_result(tokens, launches):
+    weight = torch.eye(1024).roll(1, 0).to(randn(1))
+    x = out = randn(tokens, 1024)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(200):
+            out = linear(out, weight)
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(out, x.roll(200, 1))
+    assert len(launches) == 200
+
+
+def test_a_first_call_inside_a_capture_and_replays_mixed_with_eager_calls():
+    x, weight, bias = (randn(*shape, dtype=torch.float16) for shape in [(3, 523), (77, 523), (77,)])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        out = linear(x, weight, bias)
+    with kernels_run() as names:
+        for _ in range(3):
+            x.normal_()
+            graph.replay()
+            assert torch.equal(out, linear(x, weight, bias))
+            assert_right(out, x, weight, bias)
+    assert len(names) == 6
+
+
+@both_bodies
+def test_the_same_bits_on_every_run_beside_host_copies(tokens, launches):
+    x, weight = randn(tokens, 4096), randn(1024, 4096)
+    host, side = torch.empty(1 << 24, pin_memory=True), torch.cuda.Stream()
+    first, differences = linear(x, weight), torch.zeros((), device="cuda", dtype=torch.int64)
+    for repeat in range(10_000):
+        if repeat % 100 == 0:
+            with torch.cuda.stream(side):
+                host.to("cuda", non_blocking=True)
+        differences += (linear(x, weight) != first).sum()
+    assert differences.item() == 0
+    assert len(launches) == 10_001
+
+
+def test_threads_on_their_own_streams(launches):
+    cases = [(randn(tokens, 1024), randn(768, 1024)) for tokens in (1, 2, 8, 16)]
+    torch.cuda.synchronize()
+
+    def work(case):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(50):
+                assert_right(linear(*case), *case)
+
+    with ThreadPoolExecutor(len(cases)) as pool:
+        list(pool.map(work, cases))
+    assert len(launches) == 200
+
+
+@both_bodies
+def test_no_memory_beyond_the_output(tokens, launches):
+    x, weight = randn(tokens, 1024), randn(1024, 1088)[:, :1024]
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    out = linear(x, weight)
+    assert torch.cuda.max_memory_allocated() - before == out.nbytes
+    assert len(launches) == 1
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_gpu_that_is_not_the_current_one(launches):
+    x, weight = randn(1, 1024).to(1), randn(256, 1024).to(1)
+    assert_right(linear(x, weight), x, weight)
+    assert launches
+    assert torch.cuda.current_device() == 0
