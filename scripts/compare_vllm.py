@@ -8,6 +8,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import re
 import statistics
 import tempfile
 import time
@@ -28,7 +29,13 @@ FAMILIES = {
 PROMPT_TOKENS = 32
 PREFILL_TOKENS = 2048
 WARM_STEPS, TIMED_STEPS = 8, 64
-OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
+MATMUL = re.compile("^skinny_|nvjet|gemm|gemv|splitK|wvSplitK|^Cijk_")
+OFFLINE = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
 
 
 class Tracer:
@@ -44,11 +51,16 @@ class Tracer:
         """Milliseconds in which the GPU was busy. Kernels that overlap count once."""
         self.trace.stop()
         events = [event for event in self.trace.events() or [] if event.device_type.name == "CUDA"]
-        busy = clock = 0.0
-        for start, end in sorted((e.time_range.start, e.time_range.end) for e in events):
-            busy += max(0, end - max(start, clock))
+        totals, clock = dict.fromkeys(["GPU ms", "matmul ms", "our kernels"], 0.0), 0.0
+        for start, end, name in sorted(
+            (e.time_range.start, e.time_range.end, e.name) for e in events
+        ):
+            busy = max(0, end - max(start, clock)) / 1e3
             clock = max(clock, end)
-        return {"GPU ms": busy / 1e3, "our kernels": sum("skinny_" in e.name for e in events)}
+            totals["GPU ms"] += busy
+            totals["matmul ms"] += busy if MATMUL.search(name) else 0
+            totals["our kernels"] += name.startswith("skinny_")
+        return totals
 
 
 class Engine:
@@ -85,7 +97,9 @@ class Engine:
     def generate(self, batch: int, new_tokens: int, prompt_tokens: int = PROMPT_TOKENS) -> float:
         from vllm import SamplingParams
 
-        sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
+        sampling = SamplingParams(
+            temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
+        )
         prompts = [{"prompt_token_ids": list(range(prompt_tokens))}] * batch
         start = time.perf_counter()
         self.llm.generate(prompts, sampling, use_tqdm=False)

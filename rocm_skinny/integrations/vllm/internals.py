@@ -3,7 +3,8 @@
 import inspect
 
 from vllm import envs
-from vllm.config import get_current_vllm_config_or_none
+from vllm.compilation.passes import inductor_pass
+from vllm.config import CompilationConfig, get_current_vllm_config_or_none
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     LinearBase,
@@ -28,8 +29,9 @@ __all__ = [
     "VocabParallelEmbedding",
     "base_loader",
     "current_platform",
+    "end_a_compile_range_at",
     "envs",
-    "fuses_matmul_with_collectives",
+    "fewest_tokens_being_compiled",
 ]
 
 STOCK_METHODS = UnquantizedLinearMethod, UnquantizedEmbeddingMethod
@@ -42,17 +44,20 @@ STOCK_LAYERS = (
 )
 # Set on a weight that looks like a GPU tensor but lives in host memory.
 OFFLOADED = "_vllm_is_uva_offloaded"
-_VARIABLES = "VLLM_BATCH_INVARIANT", "VLLM_ROCM_USE_SKINNY_GEMM", "VLLM_ROCM_USE_AITER"
 
 
-def fuses_matmul_with_collectives() -> bool:
+def end_a_compile_range_at(tokens: int) -> None:
+    """Have vLLM compile the model being loaded once for up to `tokens`, and again for more."""
     config = get_current_vllm_config_or_none()
-    return (
-        config is not None
-        and config.parallel_config.tensor_parallel_size > 1
-        # Releases after 0.26 drop this pass.
-        and bool(getattr(config.compilation_config.pass_config, "fuse_gemm_comms", False))
-    )
+    endpoints = config and config.compilation_config.compile_ranges_endpoints
+    if endpoints and max(endpoints) > tokens:
+        config.compilation_config.compile_ranges_endpoints = sorted({*endpoints, tokens})
+
+
+def fewest_tokens_being_compiled() -> int:
+    """The start of the range that vLLM is compiling; 1 when it compiles none."""
+    context = inductor_pass._pass_context
+    return context.compile_range.start if context else 1
 
 
 def _require(owner: object, name: str, parameters: str) -> None:
@@ -65,5 +70,13 @@ for _method in STOCK_METHODS:
     _require(_method, "apply", "self, layer, x, bias")
     _require(_method, "process_weights_after_loading", "self, layer")
 _require(base_loader, "process_weights_after_loading", "model, model_config, target_device")
-if not set(_VARIABLES) <= set(getattr(envs, "environment_variables", ())):
-    raise ImportError(f"vllm.envs does not list all of {', '.join(_VARIABLES)}")
+for _owner, _name in [
+    (envs, "environment_variables"),
+    (envs, "VLLM_BATCH_INVARIANT"),
+    (envs, "VLLM_ROCM_USE_AITER"),
+    (envs, "VLLM_ROCM_USE_SKINNY_GEMM"),
+    (CompilationConfig, "compile_ranges_endpoints"),
+    (inductor_pass, "_pass_context"),
+]:
+    if not hasattr(_owner, _name):
+        raise ImportError(f"{_owner} has no {_name}")

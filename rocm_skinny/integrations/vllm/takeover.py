@@ -13,6 +13,7 @@ from rocm_skinny.integrations.vllm import internals
 from rocm_skinny.integrations.vllm.internals import current_platform, envs
 from rocm_skinny.integrations.vllm.op import bind_apply
 from rocm_skinny.kernels.launcher import gpu_of, preload
+from rocm_skinny.kernels.problem import MAX_TOKENS
 from rocm_skinny.kernels.variant import Variant
 
 # The attribute in which a layer keeps why it stayed stock.
@@ -35,6 +36,7 @@ def consider(layer: Any) -> None:
     else:
         layer.quant_method.apply = bind_apply(layer)
         setattr(layer, _LEFT, None)
+        internals.end_a_compile_range_at(MAX_TOKENS)
 
 
 def summarise(model: nn.Module) -> str:
@@ -59,8 +61,6 @@ def _engine_reason() -> str | None:
         return "VLLM_BATCH_INVARIANT is set, and our order of sums depends on the batch"
     if current_platform.is_rocm() and not envs.VLLM_ROCM_USE_SKINNY_GEMM:
         return "switched off by VLLM_ROCM_USE_SKINNY_GEMM"
-    if internals.fuses_matmul_with_collectives():
-        return "fuse_gemm_comms has to see the stock matmuls"
     return None
 
 

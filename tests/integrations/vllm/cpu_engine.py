@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 import vllm.triton_utils
 from vllm import _cpu_ops
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.platforms import current_platform
 
 # Imported now, while vLLM still takes Triton to be absent.
@@ -104,13 +105,19 @@ def cpu_attention_with_kv_cache(
         ).transpose(0, 1)
 
 
-def _check_as_if_triton_cpu_were_there(config, check=current_platform.check_and_update_config):
+def _check_config(config, check=current_platform.check_and_update_config):
+    mode = config.compilation_config.mode
     with mock.patch.object(vllm.triton_utils, "HAS_TRITON", True):
         check(config)
+    # Compile as on a GPU, by ranges and with vLLM's cache, where the CPU platform would not.
+    config.compilation_config.mode = mode
+    config.compilation_config.compile_sizes = []
 
 
+# This pass rewrites compiled ops that are absent here.
+FixFunctionalizationPass.__call__ = lambda self, graph: None
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 # On x86 vLLM insists on triton-cpu. Take the runner that it uses on Arm, which needs none.
 _platform = type(current_platform)
 _platform.uses_standalone_cpu_model_runner = classmethod(lambda cls: True)
-_platform.check_and_update_config = staticmethod(_check_as_if_triton_cpu_were_there)
+_platform.check_and_update_config = staticmethod(_check_config)

@@ -24,6 +24,7 @@ class Probe:
     """Mixed into each of vLLM's workers."""
 
     def start_counting(self):
+        from rocm_skinny.integrations.vllm import op
         from rocm_skinny.kernels import launcher
         from tests.support import kernels_run
 
@@ -33,6 +34,7 @@ class Probe:
             mock.patch.object(launcher.Launch, "__call__", autospec=True, side_effect=launch)
         )
         self.builds = enter(mock.patch.object(launcher, "build", side_effect=launcher.build))
+        self.fallbacks = enter(mock.patch.object(op, "_stock", side_effect=op._stock))
         self.kernels = enter(kernels_run()) if ON_GPU else None
 
     def stop_counting(self):
@@ -40,6 +42,7 @@ class Probe:
         return {
             "from_python": self.calls.call_count,
             "kernels": len(self.kernels) if ON_GPU else self.calls.call_count,
+            "fallbacks": self.fallbacks.call_count,
             "builds": self.builds.call_count,
         }
 
@@ -80,7 +83,9 @@ def main(result, model, options, *actions):
         "kv_cache_memory_bytes": 2**26,
         "worker_extension_cls": f"{__spec__.name}.Probe",
     }
-    if not ON_GPU:
+    if ON_GPU:  # so that the longer prefills run outside any captured graph
+        defaults["compilation_config"] = {"max_cudagraph_capture_size": 16}
+    else:
         defaults["kernel_config"] = {"enable_jit_warmup": False}
         defaults["compilation_config"] = {"custom_ops": ["none"]}
         defaults["distributed_executor_backend"] = "uni"

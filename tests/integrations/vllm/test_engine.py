@@ -1,7 +1,9 @@
 """A real engine with and without the plugin, which vLLM finds by its entry point alone."""
 
 import json
+import re
 import tempfile
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -55,7 +57,7 @@ def test_an_eager_engine(engine):
     assert min(counts(ours["start"])) >= KERNELS
     assert not any(counts(stock["start"]) + counts(ours["start"], "builds"))
     assert log.count("rocm_skinny 0.") == 1
-    assert "took 10 of 10 linear and vocabulary layers" in log
+    assert re.search(r"took (\d+) of \1 linear and vocabulary layers", log)
 
 
 def test_installing_is_not_hidden_by_a_stock_compile_cache(engine):
@@ -64,6 +66,7 @@ def test_installing_is_not_hidden_by_a_stock_compile_cache(engine):
     assert_agree(ours["start"], stock["start"])
     assert min(counts(ours["start"])) >= KERNELS
     assert not any(counts(ours["start"], "builds"))
+    assert not any(counts(ours["start"], "fallbacks"))  # prefill runs vLLM's own graph
     if torch.cuda.is_available():  # only the head is launched from Python: the rest were replayed
         assert counts(ours["start"], "from_python")[0] == STEPS
 
@@ -97,6 +100,8 @@ def test_lora(engine):
 
 @pytest.mark.gpu
 def test_offloaded_weights_stay_stock(engine):
-    records, log = engine(EAGER | {"cpu_offload_gb": 1})
+    # In 0.26 only the older runner offloads.
+    runner = "0" if version("vllm").startswith("0.26.") else None
+    records, log = engine(EAGER | {"cpu_offload_gb": 1}, VLLM_USE_V2_MODEL_RUNNER=runner)
     assert "left 8: the weight is offloaded" in log
     assert counts(records["start"])[0] == STEPS

@@ -6,7 +6,11 @@ import weakref
 import pytest
 import torch
 import vllm.model_executor.layers.linear as vllm_linear
+from functorch.compile import make_boxed_func
+from torch._functorch.aot_autograd import aot_module_simplified
 from vllm import envs
+from vllm.compilation.passes.inductor_pass import pass_context
+from vllm.config.utils import Range
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
@@ -154,6 +158,42 @@ def test_a_graph_traced_once_with_its_guards_dropped_still_chooses(stock_calls, 
     assert [launch.problem.tokens for launch in launches] == [1]
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [([8192], [16, 8192]), ([8, 16, 64], [8, 16, 64]), ([8], [8]), (None, None)],
+)
+def test_our_token_counts_get_a_compile_range_of_their_own(before, after, vllm_config, monkeypatch):
+    monkeypatch.setattr(vllm_config.compilation_config, "compile_ranges_endpoints", before)
+    load(dtype=torch.float32)
+    assert vllm_config.compilation_config.compile_ranges_endpoints == before
+    load()
+    assert vllm_config.compilation_config.compile_ranges_endpoints == after
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "matmul"), [(1, 16, "rocm_skinny.vllm_choose"), (17, 8192, "aten.addmm")]
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_range_above_ours_compiles_to_the_stock_graph(start, end, matmul, mode):
+    layer, graphs = load(), []
+
+    def compiler(graph, _):
+        graphs.append(graph.code)
+        return make_boxed_func(graph)
+
+    def backend(graph, inputs):
+        with pass_context(Range(start, end)):
+            return aot_module_simplified(graph, inputs, compiler)
+
+    torch.compiler.reset()
+    x = randn(start, 64)
+    with mode():
+        out = torch.compile(lambda x: layer(x)[0], fullgraph=True, backend=backend)(x)
+    assert_right(out, x, layer.weight.data, layer.bias)
+    assert matmul in graphs[0]
+    assert ("rocm_skinny" in graphs[0]) == (start == 1)
+
+
 def test_the_compile_cache_key_follows_the_layers_taken(monkeypatch):
     def key_after_loading(*sizes):
         monkeypatch.setattr(op, "_stock_paths", {})
@@ -185,7 +225,7 @@ def test_the_switches(variable, value, on_rocm, taken, monkeypatch):
     assert (variable in summarise(layer)) != taken
 
 
-def test_fusions_that_match_the_stock_matmul_keep_it(vllm_config, monkeypatch):
+def test_fusions_that_match_the_stock_matmul_keep_it(monkeypatch):
     router, projection = load(), load(ColumnParallelLinear)
     monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
     monkeypatch.setattr(type(current_platform), "is_rocm", lambda _: True)
@@ -193,13 +233,6 @@ def test_fusions_that_match_the_stock_matmul_keep_it(vllm_config, monkeypatch):
     consider(projection)
     assert_stays_stock(router, "AITER")
     assert "took 1" in summarise(projection)
-    monkeypatch.setattr(vllm_config.parallel_config, "tensor_parallel_size", 2)
-    consider(projection)
-    assert "took 1" in summarise(projection)
-    passes = vllm_config.compilation_config.pass_config
-    monkeypatch.setattr(passes, "fuse_gemm_comms", True, raising=False)
-    consider(projection)
-    assert_stays_stock(projection, "fuse_gemm_comms")
 
 
 def test_loading_compiles_every_token_count_with_and_without_the_bias(monkeypatch, launches):
