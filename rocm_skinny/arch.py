@@ -16,6 +16,8 @@ class Architecture:
     # The smallest side of a matrix-core operand; 0 without matrix cores.
     matrix_side: int = 16
     dependent_launch: bool = False
+    # The dtypes that have a packed dot2 instruction.
+    dot2: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,12 @@ class Gpu:
 
 _AMPERE = Architecture("", "cuda", matrix_side=8)
 _HOPPER = replace(_AMPERE, dependent_launch=True)
-_RDNA2 = Architecture("", "hip", matrix_side=0)
-_RDNA3 = Architecture("", "hip")
-_CDNA = Architecture("", "hip", lanes=64)
+_RDNA2 = Architecture("", "hip", matrix_side=0, dot2=("float16",))
+_RDNA3 = Architecture("", "hip", dot2=("float16", "bfloat16"))
+# Its fp16 dot2 flushes subnormals, and fp16 weights have many.
+_CDNA2 = Architecture("", "hip", lanes=64)
+_CDNA3 = replace(_CDNA2, dot2=("float16",))
+_CDNA4 = replace(_CDNA2, dot2=("float16", "bfloat16"))
 # The interpreter's cost is per operation, so it wants far wider programs than a GPU allows.
 _INTERPRETER = Architecture("", "interpreter", max_threads=2**15, matrix_side=8)
 
@@ -46,7 +51,9 @@ ARCHITECTURES = {
         (_HOPPER, "sm90 sm100 sm120"),
         (_RDNA2, "gfx1030"),
         (_RDNA3, "gfx1100 gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1152 gfx1153 gfx1200 gfx1201"),
-        (_CDNA, "gfx90a gfx942 gfx950"),
+        (_CDNA2, "gfx90a"),
+        (_CDNA3, "gfx942"),
+        (_CDNA4, "gfx950"),
         (_INTERPRETER, "interpreter"),
     ]
     for name in names.split()

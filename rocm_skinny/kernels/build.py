@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from rocm_skinny.kernels import amd
 from rocm_skinny.kernels.matrix import skinny_matrix
 from rocm_skinny.kernels.problem import VECTOR_BYTES, VECTOR_ELEMENTS
 from rocm_skinny.kernels.variant import Variant
@@ -56,4 +57,6 @@ def _options(variant: Variant) -> dict[str, Any]:
         # Without a register budget, ptxas saves registers by keeping few loads in flight.
         options["maxnreg"] = min(128, _NVIDIA_REGISTER_FILE // (waves * variant.lanes))
         options["launch_pdl"] = variant.dependent_launch
+    else:
+        options["extern_libs"] = amd.LIBRARIES
     return options

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from rocm_skinny.kernels import amd
+
 
 @triton.jit
 def _widen(word: tl.tensor, V: tl.constexpr) -> tl.tuple:
@@ -18,6 +20,9 @@ def _widen(word: tl.tensor, V: tl.constexpr) -> tl.tuple:
 @triton.jit
 def dot2(a: tl.tensor, b: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """total + a.low * b.low + a.high * b.high"""
-    a_low, a_high = _widen(a, V)
-    b_low, b_high = _widen(b, V)
-    return tl.fma(a_high, b_high, tl.fma(a_low, b_low, total))
+    if V.has_dot2:
+        return amd.dot2(a, b, total, V.dtype)
+    else:
+        a_low, a_high = _widen(a, V)
+        b_low, b_high = _widen(b, V)
+        return tl.fma(a_high, b_high, tl.fma(a_low, b_low, total))

@@ -1,9 +1,16 @@
-"""The matrix-core body: the waves of a program split K, as the batch of a 3-D dot."""
+"""The matrix-core body: the waves of a program split K, as the batch of a 3-D dot.
+
+A matrix core has room for more rows and tokens than a skinny problem has. With a chunk above 8,
+each row is dealt out to 2 or 4 of the core's rows, its strands, 32 elements at a time. A wave
+then reads longer stretches of fewer rows, which memory prefers. Only the products of like strands
+are kept.
+"""
 
 import triton
 import triton.language as tl
 
 from rocm_skinny.kernels.epilogue import load_bias, store_output
+from rocm_skinny.kernels.memory import load
 from rocm_skinny.kernels.overlap import wait_for_inputs
 
 
@@ -16,40 +23,53 @@ def _load_operand(
     start: tl.tensor,
     in_features: tl.tensor,
     ROWS: tl.constexpr,
-    EVICTION: tl.constexpr,
+    READ_ONCE: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tensor:
-    """One step of ROWS rows from `first`, as [waves, rows, K]. Rows past `count` repeat the last.
+    """One step of ROWS rows from `first`, as [waves, strands, K]. Those past `count` repeat.
 
-    A wave loads 8 rows of 32 elements, 16 bytes a lane. Any order of K will do if both operands
+    A wave loads 8 strands of 32 elements, 16 bytes a lane. Any order of K will do if both operands
     share it, so K is renumbered to put each element in the lane where NVIDIA's mma wants it.
     The operands then go from memory to the matrix cores without passing through shared memory.
     """
+    STRANDS: tl.constexpr = ROWS * V.vectors
     # One flat axis: given more, Triton releases differ in which of them the lanes run along.
-    load = tl.arange(0, ROWS * V.unroll * V.split * 4)[:, None]
-    wave, run = load // 32 % V.split, load // (32 * V.split) % V.unroll
-    row = first + load // (32 * V.split * V.unroll) * 8 + load // 4 % 8
-    at = start + ((wave * V.unroll + run) * 4 + load % 4) * 8 + tl.arange(0, 8)[None, :]
+    index = tl.arange(0, STRANDS * V.unroll * V.split * 4)[:, None]
+    wave, run = index // 32 % V.split, index // (32 * V.split) % V.unroll
+    strand = index // (32 * V.split * V.unroll) * 8 + index // 4 % 8
+    row = first + strand // V.vectors
+    vector = ((wave * V.unroll + run) * V.vectors + strand % V.vectors) * 4 + index % 4
+    at = start + vector * 8 + tl.arange(0, 8)[None, :]
     pointers = matrix + tl.minimum(row, count - 1).to(tl.int64) * stride + at
-    values = tl.load(pointers, mask=at < in_features, other=0.0, eviction_policy=EVICTION)
-    # The axes: group of rows, run, wave, row, lane, word, half of the word.
-    values = tl.reshape(values, [ROWS // 8, V.unroll, V.split, 8, 4, 4, 2])
+    values = load(pointers, at < in_features, True, READ_ONCE, V)
+    # The axes: group of strands, run, wave, strand, lane, word, half of the word.
+    values = tl.reshape(values, [STRANDS // 8, V.unroll, V.split, 8, 4, 4, 2])
     values = tl.permute(values, [2, 0, 3, 1, 5, 4, 6])
     if V.backend == "interpreter":
         values = values.to(tl.float32)  # its bf16 dot gives garbage
-    return tl.reshape(values, [V.split, ROWS, V.unroll * 32])
+    return tl.reshape(values, [V.split, STRANDS, V.unroll * 32])
 
 
 @triton.jit
-def _sum_waves(sums: tl.tensor) -> tl.tensor:
-    """Sum the last axis by halves. That costs one barrier, where tl.sum costs four and shuffles."""
-    TOKENS: tl.constexpr = sums.shape[0]
-    ROWS: tl.constexpr = sums.shape[1]
-    if sums.shape[2] == 1:
-        return tl.reshape(sums, [TOKENS, ROWS])
+def _sum_halves(parts: tl.tensor) -> tl.tensor:
+    """Sum the last axis. That costs one barrier this way, where tl.sum costs four and shuffles."""
+    TOKENS: tl.constexpr = parts.shape[0]
+    ROWS: tl.constexpr = parts.shape[1]
+    if parts.shape[2] == 1:
+        return tl.reshape(parts, [TOKENS, ROWS])
     else:
-        even, odd = tl.split(tl.reshape(sums, [TOKENS, ROWS, sums.shape[2] // 2, 2]))
-        return _sum_waves(even + odd)
+        even, odd = tl.split(tl.reshape(parts, [TOKENS, ROWS, parts.shape[2] // 2, 2]))
+        return _sum_halves(even + odd)
+
+
+@triton.jit
+def _join_parts(sums: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """[waves, strands of x, strands of the weight] -> [tokens, rows]"""
+    parts = tl.reshape(sums, [V.split, V.token_slots, V.vectors, V.rows, V.vectors])
+    strand = tl.arange(0, V.vectors)
+    alike = strand[None, None, :, None, None] == strand[None, None, None, None, :]
+    parts = tl.permute(tl.sum(tl.where(alike, parts, 0.0), 4), [1, 3, 2, 0])
+    return _sum_halves(tl.reshape(parts, [V.token_slots, V.rows, V.vectors * V.split]))
 
 
 @triton.jit
@@ -76,12 +96,11 @@ def skinny_matrix(
 
     wait_for_inputs(weight, weight_stride, prefetch_rows, prefetch_bytes, V)
     bias_values = load_bias(bias, token, row, bias_token_stride, bias_row_stride, wanted, V)
-    sums = tl.zeros([V.split, V.token_slots, V.rows], tl.float32)
+    sums = tl.zeros([V.split, V.token_slots * V.vectors, V.rows * V.vectors], tl.float32)
     for start in range(0, in_features, V.step):
         weights = _load_operand(
-            weight, first, out_features, weight_stride, start, in_features, V.rows, "evict_first", V
+            weight, first, out_features, weight_stride, start, in_features, V.rows, True, V
         )
-        inputs = _load_operand(x, 0, tokens, x_stride, start, in_features, V.token_slots, "", V)
+        inputs = _load_operand(x, 0, tokens, x_stride, start, in_features, V.token_slots, False, V)
         sums = tl.dot(inputs, tl.permute(weights, [0, 2, 1]), sums)
-    total = _sum_waves(tl.permute(sums, [1, 2, 0]))
-    store_output(out, total, bias_values, token, row, out_features, wanted, V)
+    store_output(out, _join_parts(sums, V), bias_values, token, row, out_features, wanted, V)

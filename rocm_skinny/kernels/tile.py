@@ -10,7 +10,7 @@ from rocm_skinny.kernels.problem import MAX_TOKENS, VECTOR_ELEMENTS, Problem
 Body = Literal["wave", "matrix"]
 WAVE_MAX_TOKENS = 5
 CHUNKS = (8, 16, 32)
-# In the matrix-core body, four lanes share a row.
+# In the matrix-core body, four lanes share a strand of a row.
 MATRIX_ROW_LANES = 4
 # A 16-byte load fills four registers, and no GPU gives a lane more than 256.
 MAX_LOADS_IN_FLIGHT = 64
@@ -50,6 +50,11 @@ class Tile:
     def teams(self) -> int:
         return self.waves // self.split
 
+    @property
+    def vectors(self) -> int:
+        """16-byte loads to a chunk. In the matrix-core body, the strands of a row."""
+        return self.chunk // VECTOR_ELEMENTS
+
     def programs(self, out_features: int) -> int:
         return -(-out_features // (self.rows * self.teams))
 
@@ -60,8 +65,9 @@ class Tile:
 
     def token_slots(self, tokens: int, arch: Architecture) -> int:
         """The token count that the code is compiled for."""
-        multiple = 1 if self.body == "wave" else arch.matrix_side
-        return -(-tokens // multiple) * multiple
+        if self.body == "wave":
+            return tokens
+        return max(arch.matrix_side // self.vectors, 1 << (tokens - 1).bit_length())
 
 
 def check_tile(tile: Tile, problem: Problem, arch: Architecture) -> None:
@@ -93,21 +99,21 @@ def _rules(tile: Tile, tokens: int, arch: Architecture) -> Iterator[tuple[str, b
     if tile.body == "wave":
         outputs = tile.rows * tokens
         yield "outputs", outputs <= arch.lanes, f"rows x tokens must fit {arch.lanes} lanes"
-        loads = tile.rows * tile.unroll * tile.chunk // VECTOR_ELEMENTS
+        loads = tile.rows * tile.unroll * tile.vectors
     else:
-        side = arch.matrix_side
+        side = arch.matrix_side // tile.vectors
         yield "matrix cores", side > 0, "this body needs matrix cores"
         rows_fit = _power_of_two(tile.rows) and tile.rows >= side
         yield "rows", rows_fit, f"rows must be a power of two from {side} up"
         yield "unroll", _power_of_two(tile.unroll), "unroll must be a power of two"
-        yield "chunk", tile.chunk == VECTOR_ELEMENTS, f"chunk must be {VECTOR_ELEMENTS}"
         yield "split", tile.teams == 1, "split must equal waves"
+        strands = tile.rows * tile.vectors
         yield (
             "shared memory",
-            tile.waves * tile.token_slots(tokens, arch) * tile.rows * 4 <= MAX_PARTIAL_SUM_BYTES,
+            tile.waves * tile.token_slots(tokens, arch) * strands * 4 <= MAX_PARTIAL_SUM_BYTES,
             f"the waves' sums must fit {MAX_PARTIAL_SUM_BYTES} bytes",
         )
-        loads = tile.rows * tile.unroll * MATRIX_ROW_LANES // arch.lanes
+        loads = strands * tile.unroll * MATRIX_ROW_LANES // arch.lanes
     yield (
         "registers",
         loads <= MAX_LOADS_IN_FLIGHT,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rocm_skinny.arch import Architecture
-from rocm_skinny.kernels.problem import VECTOR_ELEMENTS, Problem
+from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import Body, Tile, check_tile
 
 
@@ -15,6 +15,7 @@ class Variant:
     backend: str
     lanes: int
     dependent_launch: bool
+    has_dot2: bool
     body: Body
     dtype: str
     has_bias: bool
@@ -22,7 +23,6 @@ class Variant:
     token_slots: int
     rows: int
     unroll: int
-    # 16-byte loads to a chunk.
     vectors: int
     teams: int
     split: int
@@ -36,6 +36,7 @@ class Variant:
             backend=arch.backend,
             lanes=arch.lanes,
             dependent_launch=arch.dependent_launch,
+            has_dot2=problem.dtype in arch.dot2,
             body=tile.body,
             dtype=problem.dtype,
             has_bias=problem.has_bias,
@@ -43,7 +44,7 @@ class Variant:
             token_slots=tile.token_slots(problem.tokens, arch),
             rows=tile.rows,
             unroll=tile.unroll,
-            vectors=tile.chunk // VECTOR_ELEMENTS,
+            vectors=tile.vectors,
             teams=tile.teams,
             split=tile.split,
             step=tile.step(arch),

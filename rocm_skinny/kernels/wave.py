@@ -8,20 +8,11 @@ over it and pass x through shared memory.
 import triton
 import triton.language as tl
 
+from rocm_skinny.kernels import amd
 from rocm_skinny.kernels.dot2 import dot2
 from rocm_skinny.kernels.epilogue import load_bias, store_output
+from rocm_skinny.kernels.memory import load
 from rocm_skinny.kernels.overlap import wait_for_inputs
-
-
-@triton.jit
-def _load(
-    pointers: tl.tensor, inside: tl.tensor, MASKED: tl.constexpr, READ_ONCE: tl.constexpr
-) -> tl.tensor:
-    EVICTION: tl.constexpr = "evict_first" if READ_ONCE else ""
-    if MASKED:
-        return tl.load(pointers, mask=inside, other=0, eviction_policy=EVICTION)
-    else:
-        return tl.load(pointers, eviction_policy=EVICTION)
 
 
 @triton.jit
@@ -40,19 +31,16 @@ def _load_words(
         vector = (PIECE // V.vectors * LANES + lane) * V.vectors + PIECE % V.vectors
         starts = row.to(tl.pointer_type(tl.int32)) + vector * 4
         inside = (vector * 8 < left)[:, None]
-        loaded = _load(starts[:, None] + tl.arange(0, 4)[None, :], inside, MASKED, READ_ONCE)
-        even, odd = tl.split(tl.reshape(loaded, [V.teams * LANES, 2, 2]))
-        return tl.split(even) + tl.split(odd)
+        words = load(starts[:, None] + tl.arange(0, 4)[None, :], inside, MASKED, READ_ONCE, V)
     else:
         # Any order of K will do if x and the weight share it. This one keeps loads coalesced.
-        elements = row.to(tl.pointer_type(tl.uint16))
-        words = ()
-        for word in tl.static_range(4):
-            at = (PIECE * 8 + word * 2) * LANES + lane
-            low = _load(elements + at, at < left, MASKED, READ_ONCE)
-            high = _load(elements + at + LANES, at + LANES < left, MASKED, READ_ONCE)
-            words += (low.to(tl.int32) | high.to(tl.int32) << 16,)
-        return words
+        at = lane[:, None] + (PIECE * 8 + tl.arange(0, 8)[None, :]) * LANES
+        pointers = row.to(tl.pointer_type(tl.uint16))[:, None] + at
+        elements = load(pointers, at < left, MASKED, READ_ONCE, V).to(tl.int32)
+        low, high = tl.split(tl.reshape(elements, [V.teams * LANES, 4, 2]))
+        words = low | high << 16
+    even, odd = tl.split(tl.reshape(words, [V.teams * LANES, 2, 2]))
+    return tl.split(even) + tl.split(odd)
 
 
 @triton.jit
@@ -71,6 +59,8 @@ def _step(
     for piece in tl.static_range(PIECES):
         for r in tl.static_range(V.rows):
             weights += (_load_words(weight_rows[r] + start, left, piece, MASKED, True, V),)
+    if V.has_dot2 and V.vectorised and not MASKED:
+        amd.fence()
     for piece in tl.static_range(PIECES):
         updated = ()
         for t in tl.static_range(V.token_slots):
@@ -107,7 +97,7 @@ def skinny_wave(
     first_row = (first_team + tl.arange(0, V.teams * LANES) // LANES) * V.rows
     x_rows, weight_rows, sums = (), (), ()
     for t in tl.static_range(V.token_slots):
-        x_rows += (x + t * x_stride.to(tl.int64),)
+        x_rows += (x + tl.full(first_row.shape, t, tl.int64) * x_stride,)
     for r in tl.static_range(V.rows):
         # Rows past the end read the last row again and are not stored.
         clamped = tl.minimum(first_row + r, out_features - 1)

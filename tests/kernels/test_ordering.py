@@ -1,5 +1,6 @@
 """Streams, graphs and dependent launch, which only a GPU has."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -109,6 +110,7 @@ def test_threads_on_their_own_streams(launches):
 @both_bodies
 def test_no_memory_beyond_the_output(tokens, launches):
     x, weight = randn(tokens, 1024), randn(1024, 1088)[:, :1024]
+    gc.collect()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     out = linear(x, weight)

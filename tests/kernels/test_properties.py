@@ -5,8 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rocm_skinny import Tile
-from rocm_skinny.kernels.problem import Problem
-from rocm_skinny.kernels.tile import CHUNKS, fits
+from rocm_skinny.kernels.tile import CHUNKS
 from tests.support import ARCH, amid_nans, assert_right, randn, run_tile
 
 seeded = settings(
@@ -49,12 +48,12 @@ def wave_tiles(draw):
     )
 
 
-matrix_tiles = st.builds(
-    lambda rows, unroll, count: Tile("matrix", rows, unroll, waves=count, split=count, prefetch=1),
-    st.sampled_from([8, 16, 32]),
-    st.sampled_from([1, 2, 4]),
-    waves,
-).filter(lambda tile: fits(tile, Problem(16, 1, 1), ARCH))
+@st.composite
+def matrix_cases(draw):
+    count, strands = draw(waves), draw(st.sampled_from([1, 2, 4]))
+    rows = ARCH.matrix_side // strands * draw(st.sampled_from([1, 2]))
+    tile = Tile("matrix", rows, draw(st.sampled_from([1, 2, 4])), 8 * strands, count, count, 1)
+    return tile, draw(operands(most_tokens=min(16, 32 // strands)))
 
 
 @seeded
@@ -64,6 +63,7 @@ def test_wave_body(tile, case):
 
 
 @seeded
-@given(matrix_tiles, operands(most_tokens=16))
-def test_matrix_body(tile, case):
+@given(matrix_cases())
+def test_matrix_body(tile_and_case):
+    tile, case = tile_and_case
     assert_right(run_tile(tile, *case), *case)

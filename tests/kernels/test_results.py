@@ -14,11 +14,14 @@ from tests.support import ARCH, DEVICE, amid_nans, assert_right, randn, run_tile
 
 WAVE = Tile("wave", rows=2, unroll=2, waves=8, split=2, prefetch=2)
 MATRIX = Tile("matrix", rows=16, unroll=4, waves=4, split=4, prefetch=2)
-both_bodies = pytest.mark.parametrize("tile", [WAVE, MATRIX], ids=["wave", "matrix"])
+STRANDS = Tile("matrix", rows=8, unroll=2, chunk=16, waves=4, split=4, prefetch=2)
+both_bodies = pytest.mark.parametrize(
+    "tile", [WAVE, MATRIX, STRANDS], ids=["wave", "matrix", "strands"]
+)
 
 
 @pytest.mark.parametrize(
-    ("tile", "tokens"), [(WAVE, n) for n in range(1, 6)] + [(MATRIX, n) for n in range(1, 17)]
+    ("tile", "tokens"), [(WAVE, n) for n in range(1, 6)] + [(STRANDS, n) for n in range(1, 17)]
 )
 def test_small_integers_are_exact(tile, tokens, dtype):
     x, weight = small_integers(tokens, 1096, dtype=dtype), small_integers(19, 1096, dtype=dtype)
@@ -127,17 +130,17 @@ def test_64_lanes(tile, monkeypatch):
 def shipped_tiles():
     """Each binary of the table: the prefetch budget is an argument."""
     entries = read_table(SHIPPED / "sm90.json")
+    h100 = ARCHITECTURES["sm90"]
     cases = {
-        (dataclasses.replace(e.tile, prefetch=2), e.tokens, e.vectorised)
+        (dataclasses.replace(e.tile, prefetch=2), e.tile.token_slots(e.tokens, h100), e.vectorised)
         for e in entries
-        if e.tile.body == "wave" or e.tokens >= 8
     }
     return sorted(cases)
 
 
 @pytest.mark.parametrize(("tile", "tokens", "vectorised"), shipped_tiles())
 def test_shipped_tiles_on_buffers_that_end_at_their_last_element(tile, tokens, vectorised):
-    if tile.body == "matrix" and tile.rows < ARCH.matrix_side:
+    if tile.body == "matrix" and tile.rows * tile.vectors < ARCH.matrix_side:
         pytest.skip("narrower than this GPU's matrix cores")
     in_features = tile.step(ARCH) + (40 if vectorised else 37)
     x = amid_nans(randn(tokens, in_features), gap=8)

@@ -17,7 +17,6 @@ from tests.support import randn, run_tile
         ("positive", Tile("wave", 1, 1, split=0), 1, "sm90"),
         ("prefetch", Tile("wave", 1, 1, prefetch=-1), 1, "sm90"),
         ("chunk", Tile("wave", 1, 1, chunk=12), 1, "sm90"),
-        ("chunk", Tile("matrix", 16, 1, chunk=16), 8, "sm90"),
         ("waves", Tile("wave", 1, 1, waves=3), 1, "sm90"),
         ("split", Tile("wave", 1, 1, waves=2, split=4), 1, "sm90"),
         ("split", Tile("matrix", 16, 1, waves=4, split=2), 8, "sm90"),

@@ -1,0 +1,29 @@
+"""AMD intrinsics, linked from amd.ll.
+
+Inline assembly would hide them from LLVM, which then neither pairs them for dual issue nor
+inserts the wait states that they need.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import triton.language as tl
+from triton.language import core
+
+LIBRARIES = {"skinny": str(Path(__file__).with_name("amd.ll"))}
+
+
+@core.extern
+def dot2(
+    a: tl.tensor, b: tl.tensor, total: tl.tensor, dtype: tl.constexpr, _semantic: Any = None
+) -> tl.tensor:
+    """v_dot2_f32_bf16 or v_dot2_f32_f16. Asking for one that the GPU lacks aborts the process."""
+    symbols = {(tl.int32, tl.int32, tl.float32): (f"__skinny_dot2_{dtype.value}", tl.float32)}
+    return core.extern_elementwise("", "", [a, b, total], symbols, True, _semantic=_semantic)
+
+
+@core.extern
+def fence(_semantic: Any = None) -> tl.tensor:
+    """Keep the compiler from moving any instruction across this point."""
+    symbols = {(tl.int32,): ("__skinny_fence", tl.int32)}
+    return core.extern_elementwise("", "", [0], symbols, False, _semantic=_semantic)
