@@ -4,17 +4,13 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
-from rocm_skinny.arch import Gpu
+from rocm_skinny.arch import Architecture, Gpu
+from rocm_skinny.dispatch.borrow import borrow
 from rocm_skinny.dispatch.rules import rule_tile
 from rocm_skinny.dispatch.table import Entry, neighbours
 from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, MAX_TOKENS, Problem
 from rocm_skinny.kernels.tile import Tile, fits
 from rocm_skinny.kernels.variant import Variant
-
-# A shape between measured points may divide less evenly among the compute units than they do,
-# or suit the library better. It borrows a tile only where its nearest points all won clearly.
-_WITNESSES = 3
-_BORROWED_MARGIN = 1.03
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class Plan:
 
 
 def plan_for(problem: Problem, gpu: Gpu) -> Plan:
-    """The nearest measured entry whose tile fits, else the architecture's rule, else stock."""
+    """A measured entry whose tile fits, else the architecture's rule, else stock."""
     if gpu.arch is None:
         return Plan(None, f"{gpu.arch_name} is not a known GPU architecture")
     if problem.dtype not in DTYPES:
@@ -41,24 +37,24 @@ def plan_for(problem: Problem, gpu: Gpu) -> Plan:
         return Plan(None, f"the kernels take 1 to {MAX_FEATURES} features on each side")
     nearest = neighbours(gpu.arch_name, problem)
     if entries := [entry for entry in nearest if fits(entry.tile, problem, gpu.arch)]:
-        return _measured_plan(entries, problem, gpu)
+        return _measured_plan(entries, problem, gpu.arch, gpu.compute_units)
     if tile := rule_tile(problem, gpu):
         return Plan(tile, f"the rule for {gpu.arch_name}")
     return Plan(None, f"{gpu.arch_name} has no kernel for {problem.tokens} tokens")
 
 
-def _measured_plan(entries: list[Entry], problem: Problem, gpu: Gpu) -> Plan:
-    def evidence(entry: Entry) -> str:
-        return (
-            f"measured on {gpu.arch_name} at {entry.speedup:.2f}x stock for {entry.tokens} tokens "
-            f"on {entry.out_features}x{entry.in_features}"
-        )
-
-    borrowed = entries[0].distance(problem) > 0
-    weakest = min(entries[: _WITNESSES if borrowed else 1], key=lambda entry: entry.speedup)
-    if weakest.speedup < (_BORROWED_MARGIN if borrowed else 1):
-        return Plan(None, f"no clear gain: {evidence(weakest)}")
-    return Plan(entries[0].tile, evidence(entries[0]))
+def _measured_plan(
+    nearest: list[Entry], problem: Problem, arch: Architecture, compute_units: int
+) -> Plan:
+    exact = nearest[0].distance(problem) == 0
+    entry = nearest[0] if exact else borrow(nearest, problem, arch, compute_units)
+    if entry is None:
+        return Plan(None, f"the nearest shapes measured on {arch.name} promise no clear gain")
+    return Plan(
+        entry.tile if entry.speedup >= 1 else None,
+        f"measured on {arch.name} at {entry.speedup:.2f}x stock for {entry.tokens} tokens "
+        f"on {entry.out_features}x{entry.in_features}",
+    )
 
 
 def variants_for(layer: Problem, gpu: Gpu) -> set[Variant]:

@@ -69,17 +69,17 @@ def try_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
             return None
         with without_function_modes():
             return try_kernel(x, weight, bias)
-    if needs_torch(x, weight, bias) or x.dtype not in _KERNEL_DTYPES or operators_intercepted():
+    if needs_torch(x, weight, bias) or operators_intercepted():
         return None
     try:
-        shape = x.shape
-        if x.numel() > MAX_TOKENS * shape[-1]:
+        shape, dtype = x.shape, x.dtype
+        if dtype not in _KERNEL_DTYPES or x.numel() > MAX_TOKENS * shape[-1]:
             return None
         key: tuple[Any, ...] = (
-            (shape, x.stride(), x.dtype, x.device, x.is_neg()),
-            (weight.shape, weight.stride(), weight.dtype, weight.device, weight.is_neg()),
+            shape, x.stride(), dtype, x.device, x.is_neg(),
+            weight.shape, weight.stride(), weight.dtype, weight.device, weight.is_neg(),
             (x.data_ptr() | weight.data_ptr()) % VECTOR_BYTES,
-        )
+        )  # fmt: skip
         if bias is not None:
             key += bias.shape, bias.stride(), bias.dtype, bias.device, bias.is_neg(), bias.layout
     except (IndexError, RuntimeError):  # a scalar, sparse or nested operand

@@ -13,7 +13,7 @@ def rule_tile(problem: Problem, gpu: Gpu) -> Tile | None:
     if arch.backend == "interpreter":
         return _interpreter_tile(problem, arch)
     if arch.backend == "cuda":
-        return _nvidia_tile(problem, gpu, arch)
+        return _nvidia_tile(problem, arch)
     if problem.tokens <= WAVE_MAX_TOKENS:
         return Tile("wave", rows=2, unroll=2)
     return Tile("matrix", rows=16, unroll=2, waves=4, split=4) if arch.matrix_side else None
@@ -24,15 +24,16 @@ def _waves_to_cover(problem: Problem, wave_step: int, most: int) -> int:
     return min(most, 1 << ((problem.in_features - 1) // wave_step).bit_length())
 
 
-def _nvidia_tile(problem: Problem, gpu: Gpu, arch: Architecture) -> Tile:
-    """The tiles that did best over all shapes on an H100."""
-    if problem.tokens <= 2:
+def _nvidia_tile(problem: Problem, arch: Architecture) -> Tile:
+    """The tiles that won most often on an H100."""
+    if problem.tokens == 1 or (problem.tokens <= WAVE_MAX_TOKENS and not problem.vectorised):
         waves = _waves_to_cover(problem, 2 * arch.lanes * VECTOR_ELEMENTS, most=8)
         return Tile("wave", rows=2, unroll=2, waves=waves, split=waves)
+    if problem.tokens <= 8:
+        waves = _waves_to_cover(problem, 256, most=4)
+        return Tile("matrix", rows=4, unroll=4, chunk=16, waves=waves, split=waves)
     waves = _waves_to_cover(problem, 128, most=8)
-    # Wider tiles read x less often, but must leave a program for every compute unit.
-    wide = problem.tokens > 8 and problem.out_features >= 16 * gpu.compute_units
-    return Tile("matrix", rows=16 if wide else 8, unroll=4, waves=waves, split=waves)
+    return Tile("matrix", rows=8, unroll=2, chunk=16, waves=waves, split=waves)
 
 
 def _interpreter_tile(problem: Problem, arch: Architecture) -> Tile:

@@ -14,7 +14,7 @@ from rocm_skinny.kernels.tile import Tile
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("tables")
 # The token counts that are measured. A problem takes the next one up.
-TOKEN_STEPS = (1, 2, 3, 4, 5, 8, 16)
+TOKEN_STEPS = (1, 2, 4, 8, 16)
 
 
 @dataclass(frozen=True, order=True)

@@ -1,7 +1,6 @@
 """Try the candidate tiles on a shape, and keep the timings from which a table is built."""
 
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -18,36 +17,20 @@ from rocm_skinny.tuning.timer import Arm, Timer
 
 # (rows, unroll, waves, split)
 _WAVE_TILES = (
-    (1, 2, 8, 8),
-    (1, 4, 4, 1),
-    (1, 4, 16, 16),
-    (2, 1, 4, 1),
-    (2, 1, 4, 4),
-    (2, 2, 4, 4),
-    (2, 2, 8, 2),
-    (2, 2, 8, 8),
-    (2, 4, 4, 1),
-    (4, 1, 4, 4),
-    (4, 2, 2, 2),
-    (4, 2, 4, 4),
+    *[(1, 2, 8, 8), (1, 4, 4, 1), (1, 4, 8, 8), (1, 4, 16, 16)],
+    *[(2, 1, 4, 1), (2, 1, 4, 4), (2, 2, 4, 4), (2, 2, 8, 2), (2, 2, 8, 8), (2, 4, 4, 1)],
+    *[(4, 1, 4, 4), (4, 2, 2, 2), (4, 2, 4, 4)],
 )
-# (rows, unroll, waves)
+# (rows, unroll, chunk, waves)
 _MATRIX_TILES = (
-    (8, 2, 16),
-    (8, 4, 4),
-    (8, 4, 8),
-    (8, 4, 16),
-    (8, 8, 16),
-    (16, 2, 4),
-    (16, 2, 16),
-    (16, 4, 2),
-    (16, 4, 4),
-    (16, 4, 8),
-    (32, 2, 8),
-    (32, 2, 1),
-    (32, 4, 4),
+    *[(8, 4, 8, 4), (8, 4, 8, 8), (8, 4, 8, 16), (16, 2, 8, 4), (16, 2, 8, 16), (16, 4, 8, 2)],
+    *[(16, 4, 8, 4), (16, 4, 8, 8), (32, 2, 8, 1), (32, 2, 8, 8)],
+    *[(4, 2, 16, 8), (4, 2, 16, 16), (4, 4, 16, 4), (4, 4, 16, 8), (4, 4, 16, 16)],
+    *[(8, 2, 16, 4), (8, 2, 16, 8), (8, 2, 16, 16), (8, 4, 16, 4), (8, 4, 16, 8)],
+    *[(16, 2, 16, 1), (16, 2, 16, 4), (16, 2, 16, 8)],
+    *[(2, 4, 32, 8), (4, 2, 32, 8), (4, 4, 32, 8)],
 )
-_FINALISTS = 4
+_FINALISTS = 3
 
 
 @dataclass(frozen=True)
@@ -59,13 +42,22 @@ class Timing:
     spaced_us: float
 
 
-def candidates(problem: Problem, arch: Architecture) -> Iterator[Tile]:
+def candidates(problem: Problem, arch: Architecture) -> list[Tile]:
     tiles = [Tile("wave", r, u, waves=w, split=s) for r, u, w, s in _WAVE_TILES]
-    tiles += [Tile("matrix", r, u, waves=w, split=w) for r, u, w in _MATRIX_TILES]
-    for tile in tiles:
-        # A step far longer than the row leaves most lanes idle.
-        if fits(tile, problem, arch) and tile.step(arch) <= max(1024, 2 * problem.in_features):
-            yield tile
+    tiles += [Tile("matrix", r, u, c, waves=w, split=w) for r, u, c, w in _MATRIX_TILES]
+    return [tile for tile in tiles if fits(tile, problem, arch) and _may_win(tile, problem, arch)]
+
+
+def _may_win(tile: Tile, problem: Problem, arch: Architecture) -> bool:
+    """Leaves out the kinds of tile that lost wherever they were tried."""
+    # Beyond this, reading x costs more than reading the weight, or most lanes have no work.
+    if problem.tokens > 2 * tile.rows or tile.step(arch) > max(1024, 2 * problem.in_features):
+        return False
+    if tile.body == "wave":
+        return True
+    if not problem.vectorised or problem.tokens > 8:
+        return tile.vectors <= (2 if problem.vectorised else 1)
+    return 1 < tile.vectors <= 16 // problem.tokens
 
 
 def sweep(timer: Timer, x: Tensor, weights: list[Tensor], arch: Architecture) -> list[Timing]:
@@ -80,8 +72,8 @@ def sweep(timer: Timer, x: Tensor, weights: list[Tensor], arch: Architecture) ->
         return lambda index: launch(x, weights[index], None, out)
 
     budgets = [0, 2, 4, 8] if arch.dependent_launch and problem.vectorised else [0]
-    tiles = list(candidates(problem, arch))
-    heats = [dataclasses.replace(tile, prefetch=budgets[len(budgets) // 2]) for tile in tiles]
+    tiles = candidates(problem, arch)
+    heats = [dataclasses.replace(tile, prefetch=min(2, budgets[-1])) for tile in tiles]
     times = timer.race([arm(tile) for tile in heats], len(weights), "chained")
     fastest = [tile for _, tile in sorted(zip(times, tiles, strict=True))[:_FINALISTS]]
     for tile in fastest:

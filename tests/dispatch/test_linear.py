@@ -95,7 +95,7 @@ def test_sparse_nested_and_meta_operands(launches):
     x, weight = randn(2, 64), randn(8, 64)
     nested = torch.nested.as_nested_tensor([x, x[:1]])
     assert torch.equal(linear(nested, weight)[1], F.linear(nested, weight)[1])
-    assert torch.equal(linear(x, weight.to_sparse()), F.linear(x, weight.to_sparse()))
+    assert route.try_kernel(x, weight.to_sparse(), None) is None
     assert linear(x.to("meta"), weight.to("meta")).shape == (2, 8)
     for operands in (nested, weight), (x, weight.to_sparse()), (x.to("meta"), weight.to("meta")):
         assert explain(*operands).kernel == "stock"

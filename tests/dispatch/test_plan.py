@@ -84,6 +84,17 @@ def test_stock_keeps_what_it_won_and_what_lies_near_a_close_race(table):
     assert plan_for(Problem(1, 110, 64), H100).kernel == "stock"
 
 
+def test_a_borrowed_tile_has_to_divide_the_shape_evenly(table):
+    long_steps, short_steps = Tile("wave", 1, 8, waves=8, split=8), Tile("wave", 1, 1)
+    wide = Tile("wave", 32, 1, waves=32)
+    problem = Problem(1, 140_000, 256)
+    table((long_steps, 1.1), (short_steps, 1.1))
+    assert plan_for(problem, H100).tile == short_steps
+    table((long_steps, 1.1), (wide, 1.1))
+    assert plan_for(problem, H100).kernel == "stock"
+    assert plan_for(Problem(1, 132 * 1024, 256), H100).tile == wide
+
+
 def test_every_model_takes_a_kernel_at_one_token_on_an_h100():
     for shape in {shape for model in MODELS.values() for shape in model.shapes()}:
         assert plan_for(Problem(1, *shape), H100).tile, shape
