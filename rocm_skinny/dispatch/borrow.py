@@ -17,6 +17,8 @@ _REACH = 1.0
 _WITNESSES = 3
 _MARGIN = 1.03
 _EVEN_ENOUGH = 0.9
+# Above 8 tokens the lead is so thin that only a close neighbour says anything.
+_CLOSE = 0.75
 # Below this the launch is most of the time, however the work is divided.
 _STREAMING_BYTES = 4 << 20
 
@@ -27,12 +29,13 @@ def borrow(
     """The entry whose tile to use, or None if a gain over the stock path is in doubt."""
 
     def fit(entry: Entry) -> float:
-        if problem.weight_bytes < _STREAMING_BYTES:
-            return 1
-        return min(1, _evenness(entry.tile, problem, arch, compute_units) / _EVEN_ENOUGH)
+        evenness = _evenness(entry.tile, problem, arch, compute_units)
+        return min(1, evenness / _EVEN_ENOUGH) if streaming else 1
 
-    limit = nearest[0].distance(problem) + _REACH
-    lender = max((entry for entry in nearest if entry.distance(problem) <= limit), key=fit)
+    streaming, gap = problem.weight_bytes >= _STREAMING_BYTES, nearest[0].distance(problem)
+    if streaming and problem.tokens > 8 and gap > _CLOSE:
+        return None
+    lender = max((entry for entry in nearest if entry.distance(problem) <= gap + _REACH), key=fit)
     weakest = min(entry.speedup for entry in [lender, *nearest[:_WITNESSES]])
     # At one token the GPU has so much time to spare that an uneven division costs less.
     share_kept = fit(lender) ** (0.5 if problem.tokens == 1 else 1)
