@@ -18,6 +18,10 @@ class Architecture:
     dependent_launch: bool = False
     # The dtypes that have a packed dot2 instruction.
     dot2: tuple[str, ...] = ()
+    # The last Triton release that can compile for it, if later ones cannot.
+    last_triton: tuple[int, int] | None = None
+    # torch's count on a common part, for planning without the GPU at hand.
+    usual_compute_units: int = 1
 
 
 @dataclass(frozen=True)
@@ -26,16 +30,28 @@ class Gpu:
 
     arch_name: str
     compute_units: int
+    # The release that will compile for it; None when planning for another machine.
+    triton: tuple[int, ...] | None = None
 
     @property
     def arch(self) -> Architecture | None:
         """None for an architecture that the kernels were never built for."""
         return ARCHITECTURES.get(self.arch_name)
 
+    @property
+    def refusal(self) -> str | None:
+        """Why no kernel can be built for this GPU, if none can."""
+        if self.arch is None:
+            return f"{self.arch_name} is not a known GPU architecture"
+        last = self.arch.last_triton
+        if last and self.triton and self.triton > last:
+            return f"Triton compiles for {self.arch_name} only up to release {last[0]}.{last[1]}"
+        return None
+
 
 _AMPERE = Architecture("", "cuda", matrix_side=8)
 _HOPPER = replace(_AMPERE, dependent_launch=True)
-_RDNA2 = Architecture("", "hip", matrix_side=0, dot2=("float16",))
+_RDNA2 = Architecture("", "hip", matrix_side=0, dot2=("float16",), last_triton=(3, 8))
 _RDNA3 = Architecture("", "hip", dot2=("float16", "bfloat16"))
 # Its fp16 dot2 flushes subnormals, and fp16 weights have many.
 _CDNA2 = Architecture("", "hip", lanes=64)
@@ -45,20 +61,33 @@ _CDNA4 = replace(_CDNA2, dot2=("float16", "bfloat16"))
 _INTERPRETER = Architecture("", "interpreter", max_threads=2**15, matrix_side=8)
 
 ARCHITECTURES = {
-    name: replace(family, name=name)
-    for family, names in [
-        (_AMPERE, "sm80 sm86 sm89"),
-        (_HOPPER, "sm90 sm100 sm120"),
-        (_RDNA2, "gfx1030"),
-        (_RDNA3, "gfx1100 gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1152 gfx1153 gfx1200 gfx1201"),
-        (_CDNA2, "gfx90a"),
-        (_CDNA3, "gfx942"),
-        (_CDNA4, "gfx950"),
-        (_INTERPRETER, "interpreter"),
+    name: replace(family, name=name, usual_compute_units=compute_units)
+    for family, members in [
+        (_AMPERE, {"sm80": 108, "sm86": 82, "sm89": 128}),
+        (_HOPPER, {"sm90": 132, "sm100": 148, "sm120": 170}),
+        (_RDNA2, {"gfx1030": 40}),
+        (_RDNA3, {"gfx1100": 48, "gfx1101": 30, "gfx1102": 16, "gfx1103": 6}),
+        (_RDNA3, {"gfx1150": 8, "gfx1151": 20, "gfx1152": 4, "gfx1153": 2}),
+        (_RDNA3, {"gfx1200": 16, "gfx1201": 32}),
+        (_CDNA2, {"gfx90a": 104}),
+        (_CDNA3, {"gfx942": 304}),
+        (_CDNA4, {"gfx950": 256}),
+        (_INTERPRETER, {"interpreter": 1}),
     ]
-    for name in names.split()
+    for name, compute_units in members.items()
 }
 INTERPRETER = Gpu("interpreter", compute_units=1)
+
+
+def plain_name(name: str) -> str:
+    """`gfx942:sramecc+:xnack-` is gfx942, and `SM_90` is sm90."""
+    return name.partition(":")[0].strip().lower().replace("_", "")
+
+
+def triton_release() -> tuple[int, ...]:
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 @functools.cache
@@ -67,9 +96,8 @@ def detect(device_index: int) -> Gpu:
     import torch
 
     properties = torch.cuda.get_device_properties(device_index)
-    if torch.version.hip:
-        # The runtime has already applied HSA_OVERRIDE_GFX_VERSION to this name.
-        name = properties.gcnArchName.partition(":")[0]
-    else:
-        name = f"sm{properties.major}{properties.minor}"
-    return Gpu(name, properties.multi_processor_count)
+    # Under HSA_OVERRIDE_GFX_VERSION, the runtime reports the architecture that it loads code for.
+    name = (
+        properties.gcnArchName if torch.version.hip else f"sm{properties.major}{properties.minor}"
+    )
+    return Gpu(plain_name(name), properties.multi_processor_count, triton_release())

@@ -17,8 +17,9 @@ from rocm_skinny.kernels.build import build
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.kernels.variant import Variant
+from rocm_skinny.tuning.candidates import promising
 from rocm_skinny.tuning.cases import MODELS, REFERENCE_SHAPES, Shape
-from rocm_skinny.tuning.sweep import candidates, sweep
+from rocm_skinny.tuning.sweep import sweep
 from rocm_skinny.tuning.timer import Timer
 
 # Left out, so that benchmarks have models that nothing was tuned on.
@@ -49,7 +50,7 @@ def main() -> None:
     if arch is None:
         raise SystemExit("this GPU's architecture is not known")
     problems = [Problem(tokens, *shape) for shape in shapes() for tokens in TOKEN_STEPS]
-    variants = {Variant.of(tile, p, arch) for p in problems for tile in candidates(p, arch)}
+    variants = {Variant.of(tile, p, arch) for p in problems for tile in promising(p, arch)}
     with multiprocessing.get_context("spawn").Pool() as pool:
         pool.map(compile_only, variants, chunksize=1)
 

@@ -4,6 +4,7 @@ import typer
 
 from rocm_skinny.cli.bench import bench
 from rocm_skinny.cli.demo import demo
+from rocm_skinny.cli.explain import explain
 
 app = typer.Typer(
     help="Fast matmuls of a few tokens, for vLLM and nn.Linear.",
@@ -11,5 +12,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in demo, bench:
+for command in demo, explain, bench:
     app.command()(command)

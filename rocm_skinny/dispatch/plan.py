@@ -27,8 +27,8 @@ class Plan:
 
 def plan_for(problem: Problem, gpu: Gpu) -> Plan:
     """A measured entry whose tile fits, else the architecture's rule, else stock."""
-    if gpu.arch is None:
-        return Plan(None, f"{gpu.arch_name} is not a known GPU architecture")
+    if gpu.refusal or gpu.arch is None:
+        return Plan(None, str(gpu.refusal))
     if problem.dtype not in DTYPES:
         return Plan(None, f"the kernels take {' and '.join(DTYPES)}, not {problem.dtype}")
     if not 0 < problem.tokens <= MAX_TOKENS:

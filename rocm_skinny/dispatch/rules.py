@@ -1,7 +1,7 @@
 """Each architecture's tile for problems that no measured table covers."""
 
 from rocm_skinny.arch import Architecture, Gpu
-from rocm_skinny.kernels.problem import VECTOR_ELEMENTS, Problem
+from rocm_skinny.kernels.problem import ELEMENT_BYTES, VECTOR_ELEMENTS, Problem
 from rocm_skinny.kernels.tile import WAVE_MAX_TOKENS, Tile
 
 
@@ -15,8 +15,36 @@ def rule_tile(problem: Problem, gpu: Gpu) -> Tile | None:
     if arch.backend == "cuda":
         return _nvidia_tile(problem, arch)
     if problem.tokens <= WAVE_MAX_TOKENS:
-        return Tile("wave", rows=2, unroll=2)
-    return Tile("matrix", rows=16, unroll=2, waves=4, split=4) if arch.matrix_side else None
+        return Tile("wave", *_wvsplitk_tile(problem, gpu))
+    if not arch.matrix_side:
+        return None
+    # Two strands make each load a whole 128-byte line, which non-temporal loads do not keep.
+    rows, unroll = (8, 2) if problem.tokens <= 8 else (16, 1)
+    return Tile("matrix", rows, unroll, chunk=16, waves=4, split=4)
+
+
+def _wvsplitk_tile(problem: Problem, gpu: Gpu) -> tuple[int, int, int]:
+    """(rows, unroll, chunk) as vLLM's wvSplitK picks them, with the rows of ROCm/vllm PR 1406."""
+    name, whole_chunks = gpu.arch_name, problem.in_features % 16 == 0
+    # How many times over the rows would fill the GPU, at four to a compute unit.
+    rounds = -(-problem.out_features // (4 * gpu.compute_units))
+    if name == "gfx1151":
+        return (1, 4, 16) if whole_chunks and problem.in_features >= 1024 else (2, 4, 8)
+    if name in ("gfx1150", "gfx1152", "gfx1153"):
+        if not whole_chunks:
+            return 1, 4, 8
+        return (1, 2, 16) if rounds <= 8 else (2, 1, 16)
+    if rounds <= 1:
+        return 1, 4, 8
+    x_bytes = problem.tokens * problem.in_features * ELEMENT_BYTES
+    if problem.tokens == 1 or rounds <= 8 or x_bytes > (160 if name == "gfx950" else 64) << 10:
+        return 2, 2, 8
+    rows = 3 if rounds <= 12 else 4
+    if name.startswith("gfx9"):
+        five_bf16 = problem.tokens == 5 and problem.dtype == "bfloat16" and name != "gfx950"
+        if five_bf16 or (problem.out_features % 2 == 0 and problem.out_features % rows):
+            return 2, 2, 8
+    return rows, 1 if rows == problem.tokens == 4 else 2, 8
 
 
 def _waves_to_cover(problem: Problem, wave_step: int, most: int) -> int:
@@ -27,8 +55,9 @@ def _waves_to_cover(problem: Problem, wave_step: int, most: int) -> int:
 def _nvidia_tile(problem: Problem, arch: Architecture) -> Tile:
     """The tiles that won most often on an H100."""
     if problem.tokens == 1 or (problem.tokens <= WAVE_MAX_TOKENS and not problem.vectorised):
-        waves = _waves_to_cover(problem, 2 * arch.lanes * VECTOR_ELEMENTS, most=8)
-        return Tile("wave", rows=2, unroll=2, waves=waves, split=waves)
+        unroll = 2 if problem.vectorised else 1
+        waves = _waves_to_cover(problem, unroll * arch.lanes * VECTOR_ELEMENTS, most=8)
+        return Tile("wave", rows=2, unroll=unroll, waves=waves, split=waves)
     if problem.tokens <= 8:
         waves = _waves_to_cover(problem, 256, most=4)
         return Tile("matrix", rows=4, unroll=4, chunk=16, waves=waves, split=waves)

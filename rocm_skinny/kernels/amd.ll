@@ -1,5 +1,6 @@
 ; Scalar-typed wrappers around AMD intrinsics, since Triton has no <2 x half> type to call them
 ; with. Triton links this file only if its key, "skinny", is part of the functions' names.
+; Triton 3.6's cache does not notice edits here: rename a function when you change it.
 target triple = "amdgcn-amd-amdhsa"
 
 declare float @llvm.amdgcn.fdot2(<2 x half>, <2 x half>, float, i1)

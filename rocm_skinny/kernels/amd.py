@@ -7,6 +7,7 @@ inserts the wait states that they need.
 from pathlib import Path
 from typing import Any
 
+import triton
 import triton.language as tl
 from triton.language import core
 
@@ -27,3 +28,13 @@ def fence(_semantic: Any = None) -> tl.tensor:
     """Keep the compiler from moving any instruction across this point."""
     symbols = {(tl.int32,): ("__skinny_fence", tl.int32)}
     return core.extern_elementwise("", "", [0], symbols, False, _semantic=_semantic)
+
+
+@triton.jit
+def settle(sums: tl.tuple) -> tl.tuple:
+    """The same sums, finished before any later load is issued. Emits no code."""
+    settled = ()
+    for i in tl.static_range(len(sums)):
+        settled += (tl.inline_asm_elementwise("", "=v,0", [sums[i]], tl.float32, False, 1),)
+    fence()
+    return settled

@@ -1,9 +1,9 @@
 """The compile-time half of a launch. Problems with the same variant share one binary."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rocm_skinny.arch import Architecture
-from rocm_skinny.kernels.problem import Problem
+from rocm_skinny.kernels.problem import VECTOR_ELEMENTS, Problem
 from rocm_skinny.kernels.tile import Body, Tile, check_tile
 
 
@@ -31,6 +31,9 @@ class Variant:
     @classmethod
     def of(cls, tile: Tile, problem: Problem, arch: Architecture) -> "Variant":
         check_tile(tile, problem, arch)
+        if arch.backend == "hip" and tile.body == "wave" and not problem.vectorised:
+            # Here each element takes a load, a branch and a register, so one run is plenty.
+            tile = replace(tile, unroll=1, chunk=VECTOR_ELEMENTS)
         return cls(
             arch_name=arch.name,
             backend=arch.backend,

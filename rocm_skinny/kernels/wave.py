@@ -14,6 +14,9 @@ from rocm_skinny.kernels.epilogue import load_bias, store_output
 from rocm_skinny.kernels.memory import load
 from rocm_skinny.kernels.overlap import wait_for_inputs
 
+# On AMD, LLVM would load all of a step's x at once, and halve the waves that fit on the GPU.
+X_LOADS_IN_FLIGHT = tl.constexpr(10)
+
 
 @triton.jit
 def _load_words(
@@ -59,8 +62,8 @@ def _step(
     for piece in tl.static_range(PIECES):
         for r in tl.static_range(V.rows):
             weights += (_load_words(weight_rows[r] + start, left, piece, MASKED, True, V),)
-    if V.has_dot2 and V.vectorised and not MASKED:
-        amd.fence()
+    if V.backend == "hip":
+        amd.fence()  # or LLVM saves registers by issuing some of those loads after the first wait
     for piece in tl.static_range(PIECES):
         updated = ()
         for t in tl.static_range(V.token_slots):
@@ -71,6 +74,8 @@ def _step(
                     total = dot2(weights[piece * V.rows + r][word], x_words[word], total, V)
                 updated += (total,)
         sums = updated
+        if V.backend == "hip" and (piece + 1) % (X_LOADS_IN_FLIGHT // V.token_slots) == 0:
+            sums = amd.settle(sums)
     return sums
 
 

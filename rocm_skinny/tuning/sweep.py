@@ -10,26 +10,11 @@ from torch import Tensor
 from rocm_skinny.arch import Architecture
 from rocm_skinny.dispatch.operands import describe
 from rocm_skinny.kernels.launcher import Launch
-from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.reference import error_ratio
-from rocm_skinny.kernels.tile import Tile, fits
+from rocm_skinny.kernels.tile import Tile
+from rocm_skinny.tuning.candidates import candidates
 from rocm_skinny.tuning.timer import Arm, Timer
 
-# (rows, unroll, waves, split)
-_WAVE_TILES = (
-    *[(1, 2, 8, 8), (1, 4, 4, 1), (1, 4, 8, 8), (1, 4, 16, 16)],
-    *[(2, 1, 4, 1), (2, 1, 4, 4), (2, 2, 4, 4), (2, 2, 8, 2), (2, 2, 8, 8), (2, 4, 4, 1)],
-    *[(4, 1, 4, 4), (4, 2, 2, 2), (4, 2, 4, 4)],
-)
-# (rows, unroll, chunk, waves)
-_MATRIX_TILES = (
-    *[(8, 4, 8, 4), (8, 4, 8, 8), (8, 4, 8, 16), (16, 2, 8, 4), (16, 2, 8, 16), (16, 4, 8, 2)],
-    *[(16, 4, 8, 4), (16, 4, 8, 8), (32, 2, 8, 1), (32, 2, 8, 8)],
-    *[(4, 2, 16, 8), (4, 2, 16, 16), (4, 4, 16, 4), (4, 4, 16, 8), (4, 4, 16, 16)],
-    *[(8, 2, 16, 4), (8, 2, 16, 8), (8, 2, 16, 16), (8, 4, 16, 4), (8, 4, 16, 8)],
-    *[(16, 2, 16, 1), (16, 2, 16, 4), (16, 2, 16, 8)],
-    *[(2, 4, 32, 8), (4, 2, 32, 8), (4, 4, 32, 8)],
-)
 _FINALISTS = 3
 
 
@@ -40,24 +25,6 @@ class Timing:
     tile: Tile | None
     chained_us: float
     spaced_us: float
-
-
-def candidates(problem: Problem, arch: Architecture) -> list[Tile]:
-    tiles = [Tile("wave", r, u, waves=w, split=s) for r, u, w, s in _WAVE_TILES]
-    tiles += [Tile("matrix", r, u, c, waves=w, split=w) for r, u, c, w in _MATRIX_TILES]
-    return [tile for tile in tiles if fits(tile, problem, arch) and _may_win(tile, problem, arch)]
-
-
-def _may_win(tile: Tile, problem: Problem, arch: Architecture) -> bool:
-    """Leaves out the kinds of tile that lost wherever they were tried."""
-    # Beyond this, reading x costs more than reading the weight, or most lanes have no work.
-    if problem.tokens > 2 * tile.rows or tile.step(arch) > max(1024, 2 * problem.in_features):
-        return False
-    if tile.body == "wave":
-        return True
-    if not problem.vectorised or problem.tokens > 8:
-        return tile.vectors <= (2 if problem.vectorised else 1)
-    return 1 < tile.vectors <= 16 // problem.tokens
 
 
 def sweep(timer: Timer, x: Tensor, weights: list[Tensor], arch: Architecture) -> list[Timing]:

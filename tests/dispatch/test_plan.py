@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rocm_skinny import Tile
-from rocm_skinny.arch import ARCHITECTURES, Gpu, detect
+from rocm_skinny.arch import ARCHITECTURES, Gpu, detect, triton_release
 from rocm_skinny.dispatch import plan
 from rocm_skinny.dispatch.plan import plan_for, variants_for
 from rocm_skinny.dispatch.rules import rule_tile
@@ -39,6 +39,7 @@ def test_no_default_is_a_tile_that_cannot_work(name):
         (Problem(1, 0, 64), H100, "features"),
         (Problem(1, 1, 2**31), H100, "features"),
         (Problem(8, 64, 64), Gpu("gfx1030", 40), "no kernel for 8 tokens"),
+        (Problem(1, 64, 64), Gpu("gfx1030", 40, (3, 9)), "only up to release 3.8"),
     ],
 )
 def test_the_stock_path_comes_with_a_reason(problem, gpu, reason):
@@ -119,6 +120,15 @@ def test_each_device_is_detected_for_itself(hip, expected, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", devices.__getitem__)
     assert [detect.__wrapped__(index) for index in (0, 1)] == [
-        Gpu(expected[0], 304),
-        Gpu(expected[1], 20),
+        Gpu(expected[0], 304, triton_release()),
+        Gpu(expected[1], 20, triton_release()),
     ]
+
+
+def test_an_override_counts_only_as_the_runtime_reports_it(monkeypatch):
+    reported = SimpleNamespace(gcnArchName="gfx1100", multi_processor_count=6)
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: reported)
+    for override in "11.0.0", "10.3.0":  # the second, as if set after the runtime had started
+        monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", override)
+        assert detect.__wrapped__(0).arch_name == "gfx1100"

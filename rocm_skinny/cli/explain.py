@@ -1,0 +1,59 @@
+"""`rocm-skinny explain`"""
+
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+
+from rocm_skinny.arch import ARCHITECTURES, Gpu, detect, plain_name
+from rocm_skinny.cli.inputs import Dtype, check_environment, fail, parse_shape
+from rocm_skinny.dispatch.plan import plan_for
+from rocm_skinny.kernels.problem import Problem
+
+
+def explain(
+    shape: Annotated[str, typer.Option(help="The weight, as OUTxIN.")],
+    tokens: Annotated[int, typer.Option(min=0)] = 1,
+    arch: Annotated[
+        str | None, typer.Option(help="Such as gfx1151 or sm90.", show_default="this machine's")
+    ] = None,
+    compute_units: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="As torch counts them: on RDNA, half the CUs.",
+            show_default="a common part's",
+        ),
+    ] = None,
+    dtype: Dtype = Dtype.bfloat16,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show which kernel and tile a matmul gets on any GPU, and why."""
+    problem = Problem(tokens, *parse_shape(shape), dtype.value)
+    gpu = _local_gpu() if arch is None else _named_gpu(plain_name(arch))
+    if compute_units:
+        gpu = dataclasses.replace(gpu, compute_units=compute_units)
+    plan = plan_for(problem, gpu)
+    tile = dataclasses.asdict(plan.tile) if plan.tile else None
+    facts = {"kernel": plan.kernel, "reason": plan.reason, "tile": tile}
+    if as_json:
+        typer.echo(json.dumps({"arch": gpu.arch_name, "compute_units": gpu.compute_units, **facts}))
+        return
+    units = f", {gpu.compute_units} compute units" if gpu.compute_units else ""
+    typer.echo(f"gpu:    {gpu.arch_name}{units}\nkernel: {plan.kernel}\nreason: {plan.reason}")
+    if tile:
+        typer.echo("tile:   " + ", ".join(f"{k} {v}" for k, v in tile.items() if k != "body"))
+
+
+def _named_gpu(name: str) -> Gpu:
+    return Gpu(name, ARCHITECTURES[name].usual_compute_units if name in ARCHITECTURES else 0)
+
+
+def _local_gpu() -> Gpu:
+    check_environment("torch", "triton")
+    import torch
+
+    if not torch.cuda.is_available():
+        fail("torch sees no GPU here; name one, as in --arch gfx1151")
+    return detect(torch.cuda.current_device())

@@ -1,0 +1,85 @@
+"""What a variant compiles to: its resources and its machine instructions. Needs no GPU."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+
+from triton import knobs
+
+from rocm_skinny.kernels.build import build
+from rocm_skinny.kernels.problem import ELEMENT_BYTES, VECTOR_BYTES
+from rocm_skinny.kernels.variant import Variant
+
+# Weight loads are told from x's by their cache policy: non-temporal, or evict-first.
+_WEIGHT_LOAD = re.compile(r"^\w+_load_.*( slc| nt$|_LOAD_NT)|\bLDG\.E\.EF")
+_WIDE = re.compile(r"_b128|_dwordx4|\.128")
+_BRANCH = re.compile(r"(?:s_c?branch\w*|BRA\S*) (?:.*, )?(\S+)$")
+
+
+@dataclass(frozen=True)
+class Code:
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    instructions: list[str]
+    # The instructions of the loop along K.
+    loop: list[str]
+
+    @property
+    def instructions_per_vector(self) -> float:
+        """The loop's instructions, waits and hints included, for 16 weight bytes of a lane."""
+        return len(self.loop) * VECTOR_BYTES / weight_bytes_loaded(self.loop)
+
+
+def weight_bytes_loaded(instructions: list[str]) -> int:
+    loads = filter(_WEIGHT_LOAD.search, instructions)
+    return sum(VECTOR_BYTES if _WIDE.search(load) else ELEMENT_BYTES for load in loads)
+
+
+def read_code(variant: Variant) -> Code:
+    kernel = build(variant)
+    if variant.backend == "hip":
+        text = kernel.asm["amdgcn"]
+        usage = r"\.vgpr_count: +(\d+)", r"\.private_segment_fixed_size: +(\d+)"
+        instructions, labels = amd_listing(text)
+    else:
+        text = _disassemble(kernel.asm["cubin"])
+        usage = r"REG:(\d+)", r"STACK:(\d+)"
+        rows = re.findall(r"/\*([\da-f]{4,})\*/ +(.*?) *;", text)
+        instructions = [instruction for _, instruction in rows]
+        labels = {hex(int(address, 16)): index for index, (address, _) in enumerate(rows)}
+    registers, spilled = (int(re.findall(pattern, text)[0]) for pattern in usage)
+    loop = _main_loop(instructions, labels)
+    return Code(registers, spilled, kernel.metadata.shared, instructions, loop)
+
+
+def amd_listing(assembly: str) -> tuple[list[str], dict[str, int]]:
+    """The instructions, and the index of the one that each label marks."""
+    instructions: list[str] = []
+    labels = {}
+    for line in assembly.partition(".amdhsa_kernel")[0].splitlines():
+        statement = line.partition(";")[0].strip()
+        if statement.endswith(":"):
+            labels[statement[:-1]] = len(instructions)
+        elif statement and not statement.startswith("."):
+            instructions.append(statement)
+    return instructions, labels
+
+
+def _disassemble(cubin: bytes) -> str:
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        return subprocess.check_output(command, text=True)
+
+
+def _main_loop(instructions: list[str], labels: dict[str, int]) -> list[str]:
+    """Of the stretches that a branch leads back over, the shortest that loads the most weights."""
+    loops = [
+        instructions[labels[branch[1]] : index + 1]
+        for index, instruction in enumerate(instructions)
+        if (branch := _BRANCH.search(instruction))
+    ]
+    return max(loops, key=lambda loop: (weight_bytes_loaded(loop), -len(loop)))
