@@ -45,3 +45,13 @@ def launches(monkeypatch):
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(scope="session", params=["installed", "oldest"])
+def triton_path(request):
+    """What to put first on a fresh process's path, to get each supported end of Triton."""
+    from tests.support import OLDEST
+
+    if request.param == "oldest" and not OLDEST.is_dir():
+        pytest.skip("scripts/setup-tests installs the oldest Triton")
+    return str(OLDEST) if request.param == "oldest" else None

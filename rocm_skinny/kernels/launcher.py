@@ -61,6 +61,12 @@ def _load(variant: Variant, device_index: int) -> CompiledKernel:
     return _loaded[key]
 
 
+def kernel_scalars(tile: Tile, problem: Problem, strides: Strides, gpu: Gpu) -> tuple[int, ...]:
+    """A kernel's arguments after its four pointers."""
+    sizes = problem.tokens, problem.out_features, problem.in_features
+    return (*sizes, *strides, *_prefetch_extent(tile, problem, gpu))
+
+
 def _prefetch_extent(tile: Tile, problem: Problem, gpu: Gpu) -> tuple[int, int]:
     """(rows, bytes of each): the tile's budget, spread over the programs that start first."""
     budget, row_bytes = tile.prefetch << 20, problem.in_features * ELEMENT_BYTES
@@ -84,8 +90,7 @@ class Launch:
         self.tile, self.problem = tile, problem
         self._variant = Variant.of(tile, problem, gpu.arch)
         self._programs = tile.programs(problem.out_features)
-        sizes = problem.tokens, problem.out_features, problem.in_features
-        self._scalars = (*sizes, *strides, *_prefetch_extent(tile, problem, gpu))
+        self._scalars = kernel_scalars(tile, problem, strides, gpu)
         if not INTERPRETED:
             self._device_index = device.index
             self._kernel = _load(self._variant, device.index)

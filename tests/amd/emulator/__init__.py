@@ -1,0 +1,38 @@
+"""Runs the wave body's gfx11 and gfx12 assembly on the CPU, one 32-lane wave to a program.
+
+It raises Fault on any byte outside a buffer's rows and on anything that it does not know.
+Time, wait counters, hazards, caches and the last bits of dot2 are not modelled.
+"""
+
+import re
+import struct
+
+import numpy as np
+
+from rocm_skinny.kernels.code import amd_listing
+from tests.amd.emulator.assembly import Fault, parse
+from tests.amd.emulator.memory import Memory
+from tests.amd.emulator.wave import Wave
+
+__all__ = ["Fault", "Memory", "launch"]
+
+
+def launch(assembly, memory, arguments, programs):
+    """`arguments` are the kernel's own, as integers; they go where its metadata says."""
+    lines, labels = amd_listing(assembly)
+    program = [(line, parse(line)) for line in lines]
+    block = bytearray(_directive(assembly, "kernarg_size"))
+    slots = re.findall(r"\.offset: +(\d+)\s+\.size: +(\d+)", assembly)
+    for (offset, size), value in zip(slots, arguments, strict=False):
+        struct.pack_into({"4": "<i", "8": "<Q"}[size], block, int(offset), value)
+    address = memory.add(np.frombuffer(block, np.uint8)[None])
+    # gfx12 passes the program's number in ttmp9, and gfx11 after the user's registers.
+    is_gfx12 = re.search(r"amdgcn_target.*gfx12", assembly)
+    number_register = "ttmp9" if is_gfx12 else f"s{_directive(assembly, 'user_sgpr_count')}"
+    with np.errstate(all="ignore"):
+        for number in range(programs):
+            Wave(memory, {"s[0:1]": address, number_register: number}).run(program, labels)
+
+
+def _directive(assembly, name):
+    return int(re.search(rf"\.amdhsa_{name} (\d+)", assembly)[1])

@@ -1,0 +1,99 @@
+"""The operations that the scalar and the vector unit share, on arrays of uint32."""
+
+import operator
+
+import numpy as np
+
+
+def bits(values):
+    return values.astype(np.float32).view(np.uint32)
+
+
+def real(words):
+    return words.view(np.float32).astype(float)
+
+
+def signed(words):
+    return words.view(np.int32).astype(np.int64)
+
+
+def half(words):
+    return words.astype(np.uint16).view(np.float16).astype(float)
+
+
+def _dot2(widen):
+    return lambda a, b, c: bits(widen(a) * widen(b) + widen(a >> 16) * widen(b >> 16) + real(c))
+
+
+def _extract(a, start, width):
+    return a >> (start & 31) & (np.uint64(1) << width) - np.uint64(1)
+
+
+def _permute(a, b, selectors):
+    """Each selector byte picks one of the 8 bytes of a:b, or zero if it is 12."""
+    pair = a.astype(np.uint64) << 32 | b
+    picks = [(selectors >> shift & 255, shift) for shift in (0, 8, 16, 24)]
+    if any(((pick > 7) & (pick != 12)).any() for pick, _ in picks):
+        raise KeyError("selector")
+    return sum(np.where(pick < 8, pair >> 8 * pick & 255, 0) << shift for pick, shift in picks)
+
+
+OPERATIONS = {
+    **dict.fromkeys(["mov_b32", "mov_b16"], lambda a: a),
+    **dict.fromkeys(["and_b32", "and_b16"], operator.and_),
+    **dict.fromkeys(["or_b32", "or_b16"], operator.or_),
+    **dict.fromkeys(["add_u32", "add_i32", "add_u16"], operator.add),
+    **dict.fromkeys(["sub_u32", "sub_i32", "sub_u16"], operator.sub),
+    **dict.fromkeys(["mul_i32", "mul_lo_u32", "mul_lo_u16"], operator.mul),
+    "xor_b32": operator.xor,
+    "and_not1_b32": lambda a, b: a & ~b,
+    "subrev_u32": lambda a, b: b - a,
+    "add3_u32": lambda a, b, c: a + b + c,
+    "mad_u16": lambda a, b, c: a * b + c,
+    "mul_u32_u24": lambda a, b: (a & 0xFFFFFF) * (b & 0xFFFFFF),
+    "mul_hi_u32": lambda a, b: a.astype(np.uint64) * b >> 32,
+    "mul_hi_i32": lambda a, b: signed(a) * signed(b) >> 32,
+    "min_i32": lambda a, b: np.minimum(signed(a), signed(b)),
+    "lshl_b32": lambda a, b: a << (b & 31),
+    "lshr_b32": lambda a, b: a >> (b & 31),
+    "lshr_b16": lambda a, b: (a & 0xFFFF) >> (b & 15),
+    "ashr_i32": lambda a, b: signed(a) >> (b & 31),
+    "lshl_add_u32": lambda a, b, c: (a << (b & 31)) + c,
+    "add_lshl_u32": lambda a, b, c: (a + b) << (c & 31),
+    "lshl_or_b32": lambda a, b, c: a << (b & 31) | c,
+    "and_or_b32": lambda a, b, c: a & b | c,
+    "bfe_u32": lambda a, b, c=None: _extract(a, b, b >> 16 & 127 if c is None else c & 31),
+    "perm_b32": _permute,
+    "cvt_u32_u16": lambda a: a & 0xFFFF,
+    "cvt_f32_f16": lambda a: bits(half(a)),
+    "cvt_f16_f32": lambda a: a.view(np.float32).astype(np.float16).view(np.uint16),
+    "add_f32": lambda a, b: bits(real(a) + real(b)),
+    "dot2_f32_f16": _dot2(half),
+    "dot2_f32_bf16": _dot2(lambda words: real(words << 16)),
+}
+OPERATIONS |= {
+    name.replace("_", "rev_"): lambda a, b, shift=OPERATIONS[name]: shift(b, a)
+    for name in ("lshl_b32", "lshr_b32", "lshr_b16", "ashr_i32")
+}
+WIDE_OPERATIONS = {
+    "mov_b64": int,
+    "add_u64": operator.add,
+    "mul_u64": operator.mul,
+    "lshl_b64": lambda a, b: a << (b & 63),
+}
+_COMPARISONS = {
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "lg": operator.ne,
+    "o": lambda a, b: ~np.isnan(a) & ~np.isnan(b),
+}
+
+
+def compute(name, *sources):
+    return OPERATIONS[name](*sources).astype(np.uint32)
+
+
+def compare(name, a, b):
+    """`name` is the relation and the type, such as lt_i32."""
+    relation, kind = name.split("_")
+    view = {"i32": signed, "u32": np.asarray, "f32": real}[kind]
+    return _COMPARISONS[relation](view(a), view(b))
