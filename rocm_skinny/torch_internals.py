@@ -1,9 +1,14 @@
 """Every private torch name that rocm_skinny uses. The public spellings cost microseconds a call."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 any_autocast = torch._C._is_any_autocast_enabled
 function_modes_active = torch._C._is_torch_function_mode_enabled
@@ -13,16 +18,25 @@ _functorch_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
 
 
+def transforms_active() -> bool:
+    """Whether torch.func or forward-mode AD is at work. torch.compile can trace this."""
+    return _functorch_active() or forward_ad._current_level >= 0
+
+
 def operators_intercepted() -> bool:
     """Whether a tracer, transform or dispatch mode has to see each torch operator."""
-    return bool(
-        _dispatch_modes() or _functorch_active() or _jit_tracing() or forward_ad._current_level >= 0
-    )
+    return bool(_dispatch_modes() or _jit_tracing() or transforms_active())
 
 
 def only_default_device_mode() -> bool:
     """Whether the function modes are just torch.set_default_device, which no matmul heeds."""
     return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """torch.compiler.assume_constant_result, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def current_device() -> int:

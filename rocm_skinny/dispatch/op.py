@@ -8,8 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from rocm_skinny import settings
 from rocm_skinny.dispatch.route import needs_torch, try_kernel
+from rocm_skinny.kernels.launcher import gpu_of
 from rocm_skinny.kernels.problem import DTYPES, MAX_TOKENS
+from rocm_skinny.torch_internals import (
+    constant_when_compiled,
+    only_default_device_mode,
+    transforms_active,
+)
 
 _library = torch.library.Library("rocm_skinny", "FRAGMENT")
 
@@ -31,10 +38,19 @@ def _may_take_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
     return not (
         needs_torch(x, weight, bias)
+        or transforms_active()  # the op has no derivative
+        or not only_default_device_mode()
+        or not _has_kernels(x.device)
         or str(x.dtype).removeprefix("torch.") not in DTYPES
         or x.dim() == 0
         or statically_known_true(x.numel() > MAX_TOKENS * x.shape[-1])
     )
+
+
+@constant_when_compiled
+def _has_kernels(device: torch.device) -> bool:
+    gpu = gpu_of(device)
+    return settings.enabled() and gpu is not None and gpu.refusal is None
 
 
 def _run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,5 +1,6 @@
 """Send an eager call to its kernel. This is the host's hot path: every line is paid per call."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from rocm_skinny import settings
 from rocm_skinny.dispatch.operands import Unsupported, describe
 from rocm_skinny.dispatch.plan import Plan, plan_for
-from rocm_skinny.kernels.launcher import Launch, gpu_of
+from rocm_skinny.kernels.launcher import BuildError, Launch, build_failure, gpu_of
 from rocm_skinny.kernels.problem import DTYPES, MAX_TOKENS, VECTOR_BYTES
+from rocm_skinny.kernels.variant import Variant
 from rocm_skinny.torch_internals import (
     any_autocast,
     function_modes_active,
@@ -40,7 +42,11 @@ def explain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Plan:
         problem, _ = describe(x, weight, bias)
     except Unsupported as refusal:
         return Plan(None, str(refusal))
-    return plan_for(problem, gpu)
+    plan = plan_for(problem, gpu)
+    if plan.tile and gpu.arch:
+        failure = build_failure(Variant.of(plan.tile, problem, gpu.arch), x.device)
+        return Plan(None, failure) if failure else plan
+    return plan
 
 
 def needs_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
@@ -101,7 +107,13 @@ def _add_route(
 ) -> tuple[Launch, tuple[int, ...]] | None:
     route = None
     if tile := explain(x, weight, bias).tile:
-        route = Launch(tile, *describe(x, weight, bias), x.device), (*x.shape[:-1], len(weight))
+        try:
+            launch = Launch(tile, *describe(x, weight, bias), x.device)
+            route = launch, (*x.shape[:-1], len(weight))
+        except BuildError as error:
+            warnings.warn(
+                f"rocm_skinny takes the stock path. {error}", RuntimeWarning, stacklevel=1
+            )
     if len(_routes) >= _MAX_ROUTES:
         _routes.clear()
     _routes[key] = route

@@ -24,6 +24,11 @@ _RESIDENT_WAVES = 32  # on each compute unit, at the registers that our kernels 
 
 # Never evicted: Triton unloads a collected kernel, and a captured graph may still run it.
 _loaded: dict[tuple[Variant, int], CompiledKernel] = {}
+_failures: dict[tuple[Variant, int], str] = {}
+
+
+class BuildError(RuntimeError):
+    """A kernel did not compile or load, as without a C compiler or a writable Triton cache."""
 
 
 class Strides(NamedTuple):
@@ -50,13 +55,25 @@ def preload(variants: Iterable[Variant], device: torch.device) -> None:
             list(pool.map(lambda variant: _load(variant, device.index), missing))
 
 
+def build_failure(variant: Variant, device: torch.device) -> str | None:
+    """Why the variant could not be made ready on this device, if that was tried and failed."""
+    return _failures.get((variant, device.index))
+
+
 def _load(variant: Variant, device_index: int) -> CompiledKernel:
     key = variant, device_index
+    if key in _failures:
+        raise BuildError(_failures[key])
     if key not in _loaded:
-        kernel = build(variant)
-        with torch.cuda.device(device_index):
-            torch.cuda.set_device(device_index)  # gives a new thread its context
-            kernel.run  # noqa: B018  (reading it loads the binary)
+        try:
+            kernel = build(variant)
+            with torch.cuda.device(device_index):
+                torch.cuda.set_device(device_index)  # gives a new thread its context
+                kernel.run  # noqa: B018  (reading it loads the binary)
+        except Exception as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            _failures[key] = f"Triton could not build the kernel: {type(error).__name__}: {cause}"
+            raise BuildError(_failures[key]) from error
         _loaded.setdefault(key, kernel)
     return _loaded[key]
 

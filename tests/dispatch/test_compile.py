@@ -36,15 +36,17 @@ def test_a_compiled_module_with_a_dynamic_shape(launches):
 
 
 @pytest.mark.parametrize(
-    "operands",
+    ("operands", "switch"),
     [
-        lambda: (randn(17, 64), randn(8, 64)),
-        lambda: (randn(1, 64).float(), randn(8, 64).float()),
-        lambda: (randn(1, 64), randn(8, 64).requires_grad_()),
+        (lambda: (randn(17, 64), randn(8, 64)), "1"),
+        (lambda: (randn(1, 64).float(), randn(8, 64).float()), "1"),
+        (lambda: (randn(1, 64), randn(8, 64).requires_grad_()), "1"),
+        (lambda: (randn(1, 64), randn(8, 64)), "0"),
     ],
-    ids=["many tokens", "float32", "training"],
+    ids=["many tokens", "float32", "training", "switched off"],
 )
-def test_the_compiler_keeps_the_matmuls_that_cannot_be_ours(operands):
+def test_the_compiler_keeps_the_matmuls_that_cannot_be_ours(operands, switch, monkeypatch):
+    monkeypatch.setenv("ROCM_SKINNY", switch)
     graphs = []
 
     def backend(graph, _):
@@ -67,6 +69,46 @@ def test_autocast_inside_a_compiled_function():
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     x, weight = randn(1, 64), randn(8, 64)
     assert torch.equal(compiled(x, weight), F.linear(x.half(), weight.half()))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: torch.func.grad(lambda x: f(x).float().square().sum()),
+        lambda f: lambda x: torch.func.jvp(f, (x,), (x,))[1],
+        torch.vmap,
+    ],
+    ids=["grad", "jvp", "vmap"],
+)
+def test_transforms_inside_a_compiled_function(transform):
+    x, weight = randn(2, 64), randn(8, 64)
+    ours, stock = (
+        torch.compile(transform(lambda x, f=f: f(x, weight)), backend="aot_eager", fullgraph=True)(
+            x
+        )
+        for f in (linear, F.linear)
+    )
+    assert stock.any()
+    assert torch.equal(ours, stock)
+
+
+def test_a_function_mode_sees_the_compiled_call():
+    class Negate(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **kwargs or {})
+            return -out if function is F.linear else out
+
+    x, weight = randn(2, 64), randn(8, 64)
+    with Negate():
+        out = torch.compile(linear, backend="aot_eager", fullgraph=True)(x, weight)
+    assert torch.equal(out, -F.linear(x, weight))
+
+
+def test_a_default_device_does_not_cost_the_compiled_kernel(launches):
+    x, weight = randn(2, 64), randn(8, 64)
+    with DEVICE:
+        torch.compile(linear, backend="eager", fullgraph=True)(x, weight)
+    assert len(launches) == 1
 
 
 @pytest.mark.parametrize("tokens", [1, 32])
