@@ -4,6 +4,7 @@ Patching changes a layer's class and nothing else, so its parameters, ties and h
 """
 
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
@@ -57,6 +58,10 @@ def unpatch(model: nn.Module) -> None:
         patched: original for original, patched in _patched_classes.items()
     }
     for layer in model.modules():
+        # Libraries that wrap a forward, such as accelerate, keep the bound method that they found.
+        for name, value in list(vars(layer).items()):
+            if isinstance(value, MethodType) and value.__func__ is SkinnyLinear.forward:
+                setattr(layer, name, MethodType(nn.Linear.forward, layer))
         if original := originals.get(type(layer)):
             layer.__class__ = original
         elif isinstance(layer, SkinnyLinear) and parametrize.is_parametrized(layer):

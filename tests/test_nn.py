@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -97,6 +98,14 @@ def test_layers_that_others_manage_are_left():
     model[0].forward = model[0].forward
     parametrize.register_parametrization(model[1], "weight", nn.Tanh())
     assert list(patch(model).left) == ["0", "1", "2"]
+
+
+def test_unpatch_reaches_a_layer_that_accelerate_has_hooked_since(model, launches):
+    patch(model)
+    add_hook_to_module(model[0], ModelHook())
+    unpatch(model)
+    model(randn(1, 64))
+    assert not launches
 
 
 def test_unpatch_reaches_a_layer_that_was_parametrized_since(model, launches):

@@ -12,7 +12,7 @@ from torch import nn
 
 from rocm_skinny import __version__, settings
 from rocm_skinny.integrations.vllm import logger
-from rocm_skinny.integrations.vllm.internals import STOCK_METHODS, base_loader, envs
+from rocm_skinny.integrations.vllm.internals import LOADERS, STOCK_METHODS, envs
 from rocm_skinny.integrations.vllm.op import layer_kinds
 from rocm_skinny.integrations.vllm.takeover import consider, summarise
 
@@ -25,7 +25,8 @@ def install() -> None:
     envs.environment_variables["ROCM_SKINNY_LAYERS"] = lambda: f"{__version__} {layer_kinds()}"
     for method in STOCK_METHODS:
         _consider_each_layer(method)
-    _report_each_model()
+    for loader in LOADERS:
+        _report_each_model(loader)
 
 
 def _consider_each_layer(method_class: Any) -> None:
@@ -39,12 +40,12 @@ def _consider_each_layer(method_class: Any) -> None:
     method_class.process_weights_after_loading = process_weights_after_loading
 
 
-def _report_each_model() -> None:
-    stock = base_loader.process_weights_after_loading
+def _report_each_model(loader: Any) -> None:
+    stock = loader.process_weights_after_loading
 
     @functools.wraps(stock)
     def process_weights_after_loading(model: nn.Module, *args: Any, **kwargs: Any) -> None:
         stock(model, *args, **kwargs)
         logger.info("rocm_skinny %s: %s", __version__, summarise(model))
 
-    base_loader.process_weights_after_loading = process_weights_after_loading
+    loader.process_weights_after_loading = process_weights_after_loading

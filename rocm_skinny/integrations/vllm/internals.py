@@ -17,17 +17,17 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
-from vllm.model_executor.model_loader import base_loader
+from vllm.model_executor.model_loader import base_loader, utils
 from vllm.platforms import current_platform
 
 __all__ = [
+    "LOADERS",
     "OFFLOADED",
     "STOCK_LAYERS",
     "STOCK_METHODS",
     "LinearBase",
     "ReplicatedLinear",
     "VocabParallelEmbedding",
-    "base_loader",
     "current_platform",
     "end_a_compile_range_at",
     "envs",
@@ -42,6 +42,8 @@ STOCK_LAYERS = (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+# The modules that each call their own reference to the whole model's post-processing.
+LOADERS = base_loader, utils
 # Set on a weight that looks like a GPU tensor but lives in host memory.
 OFFLOADED = "_vllm_is_uva_offloaded"
 
@@ -49,7 +51,10 @@ OFFLOADED = "_vllm_is_uva_offloaded"
 def end_a_compile_range_at(tokens: int) -> None:
     """Have vLLM compile the model being loaded once for up to `tokens`, and again for more."""
     config = get_current_vllm_config_or_none()
-    endpoints = config and config.compilation_config.compile_ranges_endpoints
+    # An encoder shares these ranges, and vLLM refuses more than one if its shapes are static.
+    if config is None or config.compilation_config.compile_mm_encoder:
+        return
+    endpoints = config.compilation_config.compile_ranges_endpoints
     if endpoints and max(endpoints) > tokens:
         config.compilation_config.compile_ranges_endpoints = sorted({*endpoints, tokens})
 
@@ -69,12 +74,14 @@ def _require(owner: object, name: str, parameters: str) -> None:
 for _method in STOCK_METHODS:
     _require(_method, "apply", "self, layer, x, bias")
     _require(_method, "process_weights_after_loading", "self, layer")
-_require(base_loader, "process_weights_after_loading", "model, model_config, target_device")
+for _loader in LOADERS:
+    _require(_loader, "process_weights_after_loading", "model, model_config, target_device")
 for _owner, _name in [
     (envs, "environment_variables"),
     (envs, "VLLM_BATCH_INVARIANT"),
     (envs, "VLLM_ROCM_USE_AITER"),
     (envs, "VLLM_ROCM_USE_SKINNY_GEMM"),
+    (CompilationConfig, "compile_mm_encoder"),
     (CompilationConfig, "compile_ranges_endpoints"),
     (inductor_pass, "_pass_context"),
 ]:

@@ -9,6 +9,7 @@ An op cannot be handed a layer. It gets the layer's kind, a string that equal la
 also lets vLLM compile equal blocks once.
 """
 
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -34,20 +35,22 @@ def layer_kinds() -> list[str]:
 def bind_apply(layer: Any) -> Callable[..., Tensor]:
     """A replacement for `layer.quant_method.apply`. It reads the weight anew on each call."""
     method, weight = layer.quant_method, layer.weight
-    stock_apply = type(method).apply
     has_bias = getattr(layer, "bias", None) is not None
     kind = f"{type(method).__name__} {list(weight.shape)} {weight.dtype} bias={has_bias}"
     # The stock dispatch is steered by flags on the layer, and on the CPU by a function.
     steering = {name: value for name, value in vars(layer).items() if isinstance(value, bool)}
     _stock_paths[kind] = method, steering | {"cpu_linear": torch.nn.functional.linear}
+    return functools.partial(_apply, kind)
 
-    def apply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if is_compiling():
-            return torch.ops.rocm_skinny.vllm_linear(x, layer.weight, bias, kind)
-        out = _try_kernel(x, layer.weight, bias)
-        return stock_apply(method, layer, x, bias) if out is None else out
 
-    return apply
+def _apply(kind: str, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    if is_compiling():
+        return torch.ops.rocm_skinny.vllm_linear(x, layer.weight, bias, kind)
+    out = _try_kernel(x, layer.weight, bias)
+    if out is not None:
+        return out
+    method, _ = _stock_paths[kind]
+    return type(method).apply(method, layer, x, bias)
 
 
 def _try_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:

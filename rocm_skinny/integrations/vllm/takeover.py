@@ -12,7 +12,7 @@ from rocm_skinny.dispatch.plan import plan_for, variants_for
 from rocm_skinny.integrations.vllm import internals
 from rocm_skinny.integrations.vllm.internals import current_platform, envs
 from rocm_skinny.integrations.vllm.op import bind_apply
-from rocm_skinny.kernels.launcher import gpu_of, preload
+from rocm_skinny.kernels.launcher import BuildError, gpu_of, preload
 from rocm_skinny.kernels.problem import MAX_TOKENS
 from rocm_skinny.kernels.variant import Variant
 
@@ -30,13 +30,14 @@ def consider(layer: Any) -> None:
             raise Unsupported(reason)
         # The lm_head runs outside the graphs at any token count: compile now, not while serving.
         preload(_variants(layer), layer.weight.device)
-    except Unsupported as refusal:
+    except (Unsupported, BuildError) as refusal:
         vars(method).pop("apply", None)
         setattr(layer, _LEFT, str(refusal))
     else:
         layer.quant_method.apply = bind_apply(layer)
         setattr(layer, _LEFT, None)
-        internals.end_a_compile_range_at(MAX_TOKENS)
+        if isinstance(layer, internals.LinearBase):  # the head runs outside the compiled graph
+            internals.end_a_compile_range_at(MAX_TOKENS)
 
 
 def summarise(model: nn.Module) -> str:

@@ -1,13 +1,17 @@
 """The plugin on vLLM's real layers."""
 
 import gc
+import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 import vllm.model_executor.layers.linear as vllm_linear
 from functorch.compile import make_boxed_func
 from torch._functorch.aot_autograd import aot_module_simplified
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from vllm import envs
 from vllm.compilation.passes.inductor_pass import pass_context
 from vllm.config.utils import Range
@@ -28,6 +32,7 @@ from vllm.platforms import current_platform
 
 from rocm_skinny.integrations.vllm import op, register, takeover
 from rocm_skinny.integrations.vllm.takeover import consider, summarise
+from rocm_skinny.kernels.launcher import BuildError
 from tests.integrations.vllm.layers import build, finish_loading
 from tests.support import amid_nans, assert_right, python, randn
 
@@ -116,6 +121,28 @@ def test_the_weight_is_read_anew_on_each_call_with_its_padding(launches):
     assert_takes_a_kernel(finish_loading(layer), launches)
 
 
+def test_a_method_that_we_took_can_be_pickled(launches):
+    layer = load()
+    layer.quant_method = pickle.loads(pickle.dumps(layer.quant_method))
+    assert_takes_a_kernel(layer, launches)
+
+
+def test_a_kernel_that_cannot_be_built_leaves_the_layer_stock(monkeypatch):
+    monkeypatch.setattr(takeover, "preload", mock.Mock(side_effect=BuildError("no C compiler")))
+    assert_stays_stock(load(), "left 1: no C compiler")
+
+
+def test_on_rocm_the_fallback_is_vllms_own_rocm_op(monkeypatch):
+    monkeypatch.setattr(type(current_platform), "is_rocm", lambda _: True)
+    monkeypatch.setattr(op, "_stock_paths", {})
+    consider(build(ReplicatedLinear, 64, 32))
+    (kind,) = op.layer_kinds()
+    with FakeTensorMode(), pass_context(Range(17, 8192)):
+        x, weight = torch.empty(32, 64, device="cuda"), torch.empty(32, 64, device="cuda")
+        graph = make_fx(lambda x, w: torch.ops.rocm_skinny.vllm_linear(x, w, None, kind))(x, weight)
+    assert "vllm.rocm_unquantized_gemm" in graph.code
+
+
 def test_a_layer_that_we_took_can_be_freed():
     layer = load()
     references = weakref.ref(layer), weakref.ref(layer.weight)
@@ -165,6 +192,9 @@ def test_a_graph_traced_once_with_its_guards_dropped_still_chooses(stock_calls, 
 def test_our_token_counts_get_a_compile_range_of_their_own(before, after, vllm_config, monkeypatch):
     monkeypatch.setattr(vllm_config.compilation_config, "compile_ranges_endpoints", before)
     load(dtype=torch.float32)
+    load(ParallelLMHead, 128, 64)
+    with mock.patch.object(vllm_config.compilation_config, "compile_mm_encoder", True):
+        load()
     assert vllm_config.compilation_config.compile_ranges_endpoints == before
     load()
     assert vllm_config.compilation_config.compile_ranges_endpoints == after
