@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -7,7 +8,7 @@ from rocm_skinny.cli import app
 from rocm_skinny.cli.bench import print_cells
 from rocm_skinny.cli.inputs import parse_shape, parse_token_counts
 from rocm_skinny.tuning.bench import Cell
-from tests.support import python
+from tests.support import DEVICE, python
 
 
 def invoke(*arguments):
@@ -80,3 +81,32 @@ def test_bench_times_the_kernel_beside_stock(launches):
     assert re.search(r"1024x1024 +1 +wave( +[\d.]+ / [\d.]+){3}", result.output), result.output
     assert re.search(r"1024x1024 +32 +stock", result.output)
     assert launches
+
+
+def test_explain_for_a_gpu_that_is_not_here_needs_neither_torch_nor_triton():
+    command = "explain --arch gfx1151 --compute-units 20 --tokens 1 --shape 4096x4096 --json"
+    code = "import sys; sys.modules.update(torch=None, triton=None); import rocm_skinny.__main__"
+    plan = json.loads(python("-c", code, *command.split()).stdout)
+    assert (plan["kernel"], plan["reason"]) == ("wave", "the rule for gfx1151")
+    assert [plan["tile"][name] for name in ("rows", "unroll", "chunk")] == [1, 4, 16]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("--arch gfx942:sramecc+:xnack-", "gfx942, 304 compute units\nkernel: wave"),
+        ("--arch SM_90 --tokens 8", "kernel: matrix\nreason: measured on sm90"),
+        ("--arch gfx1150 --compute-units 128", "rows 1, unroll 2, chunk 16"),
+        ("--arch gfx803", "kernel: stock\nreason: gfx803 is not a known"),
+        ("--arch gfx1151 --tokens 17", "kernel: stock"),
+    ],
+)
+def test_explain(arguments, expected):
+    result = invoke("explain", "--shape", "4096x4096", *arguments.split())
+    assert result.exit_code == 0
+    assert expected in result.output
+
+
+def test_explain_for_this_machine():
+    result = invoke("explain", "--shape", "4096x4096")
+    assert ("kernel: wave" if DEVICE.type == "cuda" else "--arch gfx1151") in result.output
