@@ -6,13 +6,14 @@ kernels by the exact types and names of layers and their methods.
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from rocm_skinny import __version__, settings
 from rocm_skinny.integrations.vllm import logger
-from rocm_skinny.integrations.vllm.internals import LOADERS, STOCK_METHODS, envs
+from rocm_skinny.integrations.vllm.internals import STOCK_METHODS, envs, loaders
 from rocm_skinny.integrations.vllm.op import layer_kinds
 from rocm_skinny.integrations.vllm.takeover import consider, summarise
 
@@ -24,28 +25,30 @@ def install() -> None:
     envs.environment_variables[settings.SWITCH] = lambda: os.environ.get(settings.SWITCH)
     envs.environment_variables["ROCM_SKINNY_LAYERS"] = lambda: f"{__version__} {layer_kinds()}"
     for method in STOCK_METHODS:
-        _consider_each_layer(method)
-    for loader in LOADERS:
-        _report_each_model(loader)
+        _after(method, "create_weights", lambda *_, **__: _report_each_model())
+        _after(method, "process_weights_after_loading", lambda _, layer: consider(layer))
 
 
-def _consider_each_layer(method_class: Any) -> None:
-    stock = method_class.process_weights_after_loading
-
-    @functools.wraps(stock)
-    def process_weights_after_loading(self: Any, layer: nn.Module) -> None:
-        stock(self, layer)
-        consider(layer)
-
-    method_class.process_weights_after_loading = process_weights_after_loading
-
-
-def _report_each_model(loader: Any) -> None:
-    stock = loader.process_weights_after_loading
-
-    @functools.wraps(stock)
-    def process_weights_after_loading(model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        stock(model, *args, **kwargs)
+@functools.cache
+def _report_each_model() -> None:
+    def report(model: nn.Module, *_: Any, **__: Any) -> None:
         logger.info("rocm_skinny %s: %s", __version__, summarise(model))
 
-    loader.process_weights_after_loading = process_weights_after_loading
+    try:
+        for loader in loaders():
+            _after(loader, "process_weights_after_loading", report)
+    except ImportError as error:
+        logger.warning("rocm_skinny is active, but cannot report what it takes: %s", error)
+
+
+def _after(owner: Any, name: str, then: Callable[..., None]) -> None:
+    """Make a function of vLLM's call `then` with its own arguments once it has run."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        then(*args, **kwargs)
+        return result
+
+    setattr(owner, name, wrapper)

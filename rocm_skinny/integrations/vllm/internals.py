@@ -1,6 +1,7 @@
 """Every name that the plugin takes from vLLM. The import fails if one has moved."""
 
 import inspect
+from types import ModuleType
 
 from vllm import envs
 from vllm.compilation.passes import inductor_pass
@@ -17,11 +18,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
-from vllm.model_executor.model_loader import base_loader, utils
 from vllm.platforms import current_platform
 
 __all__ = [
-    "LOADERS",
     "OFFLOADED",
     "STOCK_LAYERS",
     "STOCK_METHODS",
@@ -32,6 +31,7 @@ __all__ = [
     "end_a_compile_range_at",
     "envs",
     "fewest_tokens_being_compiled",
+    "loaders",
 ]
 
 STOCK_METHODS = UnquantizedLinearMethod, UnquantizedEmbeddingMethod
@@ -42,8 +42,6 @@ STOCK_LAYERS = (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
-# The modules that each call their own reference to the whole model's post-processing.
-LOADERS = base_loader, utils
 # Set on a weight that looks like a GPU tensor but lives in host memory.
 OFFLOADED = "_vllm_is_uva_offloaded"
 
@@ -65,6 +63,18 @@ def fewest_tokens_being_compiled() -> int:
     return context.compile_range.start if context else 1
 
 
+def loaders() -> list[ModuleType]:
+    """The modules that each call their own reference to a whole model's post-processing.
+
+    They load vLLM's attention kernels, so only a process that builds a model should ask.
+    """
+    from vllm.model_executor.model_loader import base_loader, utils
+
+    for module in base_loader, utils:
+        _require(module, "process_weights_after_loading", "model, model_config, target_device")
+    return [base_loader, utils]
+
+
 def _require(owner: object, name: str, parameters: str) -> None:
     function = getattr(owner, name, None)
     if not callable(function) or ", ".join(inspect.signature(function).parameters) != parameters:
@@ -74,9 +84,8 @@ def _require(owner: object, name: str, parameters: str) -> None:
 for _method in STOCK_METHODS:
     _require(_method, "apply", "self, layer, x, bias")
     _require(_method, "process_weights_after_loading", "self, layer")
-for _loader in LOADERS:
-    _require(_loader, "process_weights_after_loading", "model, model_config, target_device")
 for _owner, _name in [
+    *((method, "create_weights") for method in STOCK_METHODS),
     (envs, "environment_variables"),
     (envs, "VLLM_BATCH_INVARIANT"),
     (envs, "VLLM_ROCM_USE_AITER"),

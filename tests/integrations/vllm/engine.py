@@ -12,6 +12,8 @@ from unittest import mock
 
 import torch
 
+# Asking the CUDA runtime would stop vLLM from forking its engine.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 ON_GPU = torch.cuda.is_available()
 STEPS = 4
 BATCHES = 1, 3, 5

@@ -28,13 +28,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.model_loader import base_loader
 from vllm.platforms import current_platform
 
-from rocm_skinny.integrations.vllm import op, register, takeover
+from rocm_skinny.integrations.vllm import logger, op, register, takeover
 from rocm_skinny.integrations.vllm.takeover import consider, summarise
 from rocm_skinny.kernels.launcher import BuildError
 from tests.integrations.vllm.layers import build, finish_loading
-from tests.support import amid_nans, assert_right, python, randn
+from tests.support import DEVICE, amid_nans, assert_right, python, randn
 
 pytestmark = pytest.mark.usefixtures("vllm_config")
 
@@ -275,6 +276,16 @@ def test_loading_compiles_every_token_count_with_and_without_the_bias(monkeypatc
     assert {launch._variant for launch in launches} == preloaded
 
 
+def test_loading_a_model_logs_one_line():
+    model = torch.nn.Sequential(
+        *(build(ReplicatedLinear, 64, 32, dtype=dtype) for dtype in (torch.bfloat16, torch.float32))
+    )
+    with mock.patch.object(logger, "info") as info:
+        base_loader.process_weights_after_loading(model, mock.Mock(), DEVICE)
+    ((*_, summary),) = (call.args for call in info.call_args_list)
+    assert summary.startswith("took 1 of 2 linear and vocabulary layers; left 1: ")
+
+
 def test_registering_twice_wraps_once():
     wrapper = UnquantizedLinearMethod.process_weights_after_loading
     register()
@@ -283,7 +294,7 @@ def test_registering_twice_wraps_once():
 
 def test_registering_touches_no_gpu_and_an_unknown_vllm_stays_stock():
     code = """
-import torch, vllm.plugins
+import sys, torch, vllm.plugins
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod as Method
 from rocm_skinny.integrations.vllm import register
 stock = Method.apply, Method.process_weights_after_loading
@@ -294,6 +305,7 @@ Method.apply = stock[0]
 register()
 assert Method.process_weights_after_loading is not stock[1]
 assert not torch.cuda.is_initialized()
+assert "vllm.model_executor.model_loader" not in sys.modules
 """
     done = python("-c", code)
     assert "cannot hook into this vLLM and leaves it stock" in done.stdout + done.stderr
