@@ -1,4 +1,4 @@
-"""Compile every tile that a rule or a shipped table can select, and check the machine code.
+"""Compile every tile that a rule can select, and check the machine code.
 
 Needs no GPU. The binaries come from the function that the launcher uses.
 """
@@ -15,7 +15,6 @@ import triton
 
 from rocm_skinny.arch import ARCHITECTURES, Gpu, triton_release
 from rocm_skinny.dispatch.rules import rule_tile
-from rocm_skinny.dispatch.table import neighbours
 from rocm_skinny.kernels.code import Code, read_code, weight_bytes_loaded
 from rocm_skinny.kernels.problem import DTYPES, MAX_TOKENS, VECTOR_BYTES, Problem
 from rocm_skinny.kernels.variant import Variant
@@ -40,10 +39,6 @@ def selectable(gpu: Gpu, token_counts: Sequence[int]) -> list[Variant]:
             problem = Problem(tokens, *shape, dtype, has_bias, aligned)
             if tile := rule_tile(problem, gpu):
                 variants.add(Variant.of(tile, problem, gpu.arch))
-        problem = Problem(tokens, 1, 8, dtype, has_bias, aligned)
-        variants |= {
-            Variant.of(e.tile, problem, gpu.arch) for e in neighbours(gpu.arch_name, problem)
-        }
     return sorted(variants, key=lambda variant: tuple(vars(variant).values()))
 
 

@@ -58,6 +58,9 @@ def _nvidia_tile(problem: Problem, arch: Architecture) -> Tile:
         unroll = 2 if problem.vectorised else 1
         waves = _waves_to_cover(problem, unroll * arch.lanes * VECTOR_ELEMENTS, most=8)
         return Tile("wave", rows=2, unroll=unroll, waves=waves, split=waves)
+    if not problem.vectorised:
+        waves = _waves_to_cover(problem, 64, most=8)
+        return Tile("matrix", rows=16, unroll=2, waves=waves, split=waves)
     if problem.tokens <= 8:
         waves = _waves_to_cover(problem, 256, most=4)
         return Tile("matrix", rows=4, unroll=4, chunk=16, waves=waves, split=waves)

@@ -46,7 +46,8 @@ def read_code(variant: Variant) -> Code:
     else:
         text = _disassemble(kernel.asm["cubin"])
         usage = r"REG:(\d+)", r"STACK:(\d+)"
-        rows = re.findall(r"/\*([\da-f]{4,})\*/ +(.*?) *;", text)
+        # On some GPUs, scheduling notes that start with & or ? follow the instruction.
+        rows = re.findall(r"/\*([\da-f]{4,})\*/ +(.*?) *[;&?]", text)
         instructions = [instruction for _, instruction in rows]
         labels = {hex(int(address, 16)): index for index, (address, _) in enumerate(rows)}
     registers, spilled = (int(re.findall(pattern, text)[0]) for pattern in usage)
