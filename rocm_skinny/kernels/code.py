@@ -73,7 +73,7 @@ def _disassemble(cubin: bytes) -> str:
         file.write(cubin)
         file.flush()
         command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
-        return subprocess.check_output(command, text=True)
+        return subprocess.check_output(command, text=True, stderr=subprocess.PIPE)
 
 
 def _main_loop(instructions: list[str], labels: dict[str, int]) -> list[str]:
