@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from rocm_skinny import settings
-from rocm_skinny.dispatch.route import needs_torch, try_kernel
+from rocm_skinny.dispatch.route import KERNEL_DTYPES, needs_torch, try_kernel
 from rocm_skinny.kernels.launcher import gpu_of
-from rocm_skinny.kernels.problem import DTYPES, MAX_TOKENS
+from rocm_skinny.kernels.problem import MAX_TOKENS
 from rocm_skinny.torch_internals import (
     constant_when_compiled,
     only_default_device_mode,
@@ -41,7 +41,7 @@ def _may_take_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         or transforms_active()  # the op has no derivative
         or not only_default_device_mode()
         or not _has_kernels(x.device)
-        or str(x.dtype).removeprefix("torch.") not in DTYPES
+        or x.dtype not in KERNEL_DTYPES
         or x.dim() == 0
         or statically_known_true(x.numel() > MAX_TOKENS * x.shape[-1])
     )

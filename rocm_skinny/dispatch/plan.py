@@ -1,6 +1,7 @@
 """From a problem and a GPU to a plan. No tensor and no GPU is needed."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -57,11 +58,12 @@ def _measured_plan(
     )
 
 
-def variants_for(layer: Problem, gpu: Gpu) -> set[Variant]:
+@functools.cache  # a model repeats a few shapes over all its blocks
+def variants_for(layer: Problem, gpu: Gpu) -> frozenset[Variant]:
     """The binaries that a layer needs over all token counts."""
     problems = [dataclasses.replace(layer, tokens=n) for n in range(1, MAX_TOKENS + 1)]
-    return {
+    return frozenset(
         Variant.of(tile, problem, gpu.arch)
         for problem in problems
         if (tile := plan_for(problem, gpu).tile) and gpu.arch
-    }
+    )

@@ -21,7 +21,7 @@ from rocm_skinny.torch_internals import (
 )
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
-_KERNEL_DTYPES = frozenset(getattr(torch, name) for name in DTYPES)
+KERNEL_DTYPES = frozenset(getattr(torch, name) for name in DTYPES)
 _MAX_ROUTES = 8192
 # Operand metadata -> the launch and the output's shape, or None for the stock path.
 _routes: dict[tuple[Any, ...], tuple[Launch, tuple[int, ...]] | None] = {}
@@ -79,7 +79,7 @@ def try_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         return None
     try:
         shape, dtype = x.shape, x.dtype
-        if dtype not in _KERNEL_DTYPES or x.numel() > MAX_TOKENS * shape[-1]:
+        if dtype not in KERNEL_DTYPES or x.numel() > MAX_TOKENS * shape[-1]:
             return None
         key: tuple[Any, ...] = (
             shape, x.stride(), dtype, x.device, x.is_neg(),

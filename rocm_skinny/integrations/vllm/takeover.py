@@ -76,7 +76,7 @@ def _layer_reason(layer: Any) -> str | None:
     return None
 
 
-def _variants(layer: Any) -> set[Variant]:
+def _variants(layer: Any) -> frozenset[Variant]:
     """The binaries that the layer will run. Raises Unsupported if there are none."""
     weight = layer.weight.data
     gpu = gpu_of(weight.device)
