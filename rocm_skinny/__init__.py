@@ -7,24 +7,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rocm_skinny.dispatch.op import linear as linear
     from rocm_skinny.dispatch.plan import Plan as Plan
-    from rocm_skinny.dispatch.route import explain as explain
-    from rocm_skinny.dispatch.wvsplitk import wvSplitK as wvSplitK
+    from rocm_skinny.functional import explain as explain
+    from rocm_skinny.functional import linear as linear
     from rocm_skinny.kernels.tile import Tile as Tile
     from rocm_skinny.kernels.tile import TileError as TileError
     from rocm_skinny.nn import PatchReport as PatchReport
     from rocm_skinny.nn import SkinnyLinear as SkinnyLinear
     from rocm_skinny.nn import patch as patch
     from rocm_skinny.nn import unpatch as unpatch
+    from rocm_skinny.wvsplitk import wvSplitK as wvSplitK
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "linear": "dispatch.op",
+    "linear": "functional",
     "Plan": "dispatch.plan",
-    "explain": "dispatch.route",
-    "wvSplitK": "dispatch.wvsplitk",
+    "explain": "functional",
+    "wvSplitK": "wvsplitk",
     "Tile": "kernels.tile",
     "TileError": "kernels.tile",
     "PatchReport": "nn",

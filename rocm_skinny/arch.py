@@ -22,6 +22,8 @@ class Architecture:
     last_triton: tuple[int, int] | None = None
     # torch's count on a common part, for planning without the GPU at hand.
     usual_compute_units: int = 1
+    # The largest last-level cache of any part. torch reports the L2, and not Infinity Cache.
+    cache_mib: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,20 +63,21 @@ _CDNA4 = replace(_CDNA2, dot2=("float16", "bfloat16"))
 _INTERPRETER = Architecture("", "interpreter", max_threads=2**15, matrix_side=8)
 
 ARCHITECTURES = {
-    name: replace(family, name=name, usual_compute_units=compute_units)
+    name: replace(family, name=name, usual_compute_units=compute_units, cache_mib=cache_mib)
     for family, members in [
-        (_AMPERE, {"sm80": 108, "sm86": 82, "sm89": 128}),
-        (_HOPPER, {"sm90": 132, "sm100": 148, "sm120": 170}),
-        (_RDNA2, {"gfx1030": 40}),
-        (_RDNA3, {"gfx1100": 48, "gfx1101": 30, "gfx1102": 16, "gfx1103": 6}),
-        (_RDNA3, {"gfx1150": 8, "gfx1151": 20, "gfx1152": 4, "gfx1153": 2}),
-        (_RDNA3, {"gfx1200": 16, "gfx1201": 32}),
-        (_CDNA2, {"gfx90a": 104}),
-        (_CDNA3, {"gfx942": 304}),
-        (_CDNA4, {"gfx950": 256}),
-        (_INTERPRETER, {"interpreter": 1}),
+        (_AMPERE, {"sm80": (108, 40), "sm86": (82, 6), "sm89": (128, 96)}),
+        (_HOPPER, {"sm90": (132, 60), "sm100": (148, 128), "sm120": (170, 128)}),
+        (_RDNA2, {"gfx1030": (40, 128)}),
+        (_RDNA3, {"gfx1100": (48, 96), "gfx1101": (30, 64), "gfx1102": (16, 32)}),
+        (_RDNA3, {"gfx1103": (6, 2), "gfx1150": (8, 2), "gfx1151": (20, 32)}),
+        (_RDNA3, {"gfx1152": (4, 2), "gfx1153": (2, 2)}),
+        (_RDNA3, {"gfx1200": (16, 32), "gfx1201": (32, 64)}),
+        (_CDNA2, {"gfx90a": (104, 8)}),
+        (_CDNA3, {"gfx942": (304, 256)}),
+        (_CDNA4, {"gfx950": (256, 256)}),
+        (_INTERPRETER, {"interpreter": (1, 0)}),
     ]
-    for name, compute_units in members.items()
+    for name, (compute_units, cache_mib) in members.items()
 }
 INTERPRETER = Gpu("interpreter", compute_units=1)
 

@@ -11,7 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from rocm_skinny.dispatch.op import linear
+from rocm_skinny.calibration.calibrate import STOCK_WON, Layer, calibrate, load_problems, stock_won
+from rocm_skinny.calibration.rivals import torch_rival
+from rocm_skinny.functional import linear, raceable_problem, router
+from rocm_skinny.kernels.problem import Problem
 
 
 class SkinnyLinear(nn.Linear):
@@ -38,12 +41,16 @@ class PatchReport:
 
 
 def patch(model: nn.Module) -> PatchReport:
-    """Make each `nn.Linear` in `model` a `SkinnyLinear`. Patching twice changes nothing."""
+    """Calibrate each `nn.Linear` in `model`, and make it a `SkinnyLinear` unless stock won.
+
+    Patching twice changes nothing.
+    """
     report = PatchReport()
-    for name, layer in model.named_modules():
-        if not isinstance(layer, nn.Linear):
-            continue
-        if reason := _reason_to_leave(layer):
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    beaten = _calibrate([layer for layer in layers.values() if not _reason_to_leave(layer)])
+    for name, layer in layers.items():
+        lost = id(layer) in beaten and not isinstance(layer, SkinnyLinear)
+        if reason := STOCK_WON if lost else _reason_to_leave(layer):
             report.left[name] = reason
             continue
         if not isinstance(layer, SkinnyLinear):
@@ -68,6 +75,26 @@ def unpatch(model: nn.Module) -> None:
             # torch made this class for this one layer, on top of the patched class.
             (base,) = type(layer).__bases__
             type(layer).__bases__ = (originals.get(base, base),)
+
+
+def _calibrate(layers: list[nn.Linear]) -> set[int]:
+    """Race those that are on a GPU. Returns the ids of those that stock won outright."""
+    alike: dict[tuple[Problem, torch.device], list[nn.Linear]] = {}
+    with torch.no_grad():
+        for layer in layers:
+            if problem := raceable_problem(layer.weight, layer.bias):
+                alike.setdefault((problem, layer.weight.device), []).append(layer)
+    if not alike:
+        return set()
+    rival = torch_rival()
+    groups = [
+        Layer([layer.weight.detach() for layer in same], load_problems(problem, device), rival)
+        for (problem, device), same in alike.items()
+    ]
+    calibrate(groups)
+    router.forget()
+    pairs = zip(groups, alike.values(), strict=True)
+    return {id(layer) for group, same in pairs if stock_won(group) for layer in same}
 
 
 def _reason_to_leave(layer: nn.Linear) -> str | None:

@@ -1,8 +1,11 @@
 """The environment variables that rocm_skinny reads."""
 
 import os
+from pathlib import Path
 
 SWITCH = "ROCM_SKINNY"
+CACHE = "ROCM_SKINNY_CACHE"
+TABLE = "ROCM_SKINNY_TABLE"
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
 
@@ -19,6 +22,22 @@ def enabled() -> bool:
             f"{SWITCH}={value!r} is neither on ({', '.join(_ON)}) nor off ({', '.join(_OFF)})"
         )
     return value.lower() not in _OFF
+
+
+def cache_folder() -> Path:
+    """Where this machine's measurements are kept."""
+    from platformdirs import user_cache_path
+
+    return _path(CACHE) or user_cache_path("rocm_skinny", appauthor=False)
+
+
+def named_table() -> Path | None:
+    return _path(TABLE)
+
+
+def _path(variable: str) -> Path | None:
+    value = os.environ.get(variable, "").strip()
+    return Path(os.path.expanduser(value)).absolute() if value else None
 
 
 def use_interpreter() -> None:

@@ -15,7 +15,7 @@ function_modes_active = torch._C._is_torch_function_mode_enabled
 without_function_modes = torch._C.DisableTorchFunction
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
-_jit_tracing = torch._C._is_tracing
+jit_tracing = torch._C._is_tracing
 
 
 def transforms_active() -> bool:
@@ -25,7 +25,7 @@ def transforms_active() -> bool:
 
 def operators_intercepted() -> bool:
     """Whether a tracer, transform or dispatch mode has to see each torch operator."""
-    return bool(_dispatch_modes() or _jit_tracing() or transforms_active())
+    return bool(_dispatch_modes() or jit_tracing() or transforms_active())
 
 
 def only_default_device_mode() -> bool:
@@ -37,6 +37,20 @@ def constant_when_compiled(function: _Function) -> _Function:
     """torch.compiler.assume_constant_result, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def spin(cycles: int) -> None:
+    """Keep the current stream busy, without touching memory."""
+    torch.cuda._sleep(cycles)
+
+
+def free_library_workspaces() -> None:
+    """Unsafe while a graph exists, since it may hold a workspace's address."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def is_custom_operator(function: object) -> bool:
+    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
 def current_device() -> int:

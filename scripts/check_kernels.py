@@ -16,7 +16,7 @@ import triton
 from rocm_skinny.arch import ARCHITECTURES, Gpu, triton_release
 from rocm_skinny.dispatch.rules import rule_tile
 from rocm_skinny.kernels.code import Code, read_code, weight_bytes_loaded
-from rocm_skinny.kernels.problem import DTYPES, MAX_TOKENS, VECTOR_BYTES, Problem
+from rocm_skinny.kernels.problem import DTYPES, SKINNY_TOKENS, VECTOR_BYTES, Problem
 from rocm_skinny.kernels.variant import Variant
 
 REPORTS = Path(__file__).parents[1] / "kernels"
@@ -117,7 +117,7 @@ def main() -> None:
     names = [name for name, arch in ARCHITECTURES.items() if arch.backend != "interpreter"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", nargs="+", choices=names, default=names)
-    parser.add_argument("--tokens", nargs="+", type=int, default=range(1, MAX_TOKENS + 1))
+    parser.add_argument("--tokens", nargs="+", type=int, default=range(1, SKINNY_TOKENS + 1))
     parser.add_argument("--write", action="store_true", help=f"rewrite the files in {REPORTS}")
     args = parser.parse_args()
     failures = 0

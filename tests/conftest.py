@@ -1,6 +1,9 @@
 """The tests run on the GPU if there is one, and through Triton's interpreter if not."""
 
+import atexit
 import os
+import shutil
+import tempfile
 
 import pytest
 import torch
@@ -10,6 +13,9 @@ from rocm_skinny import settings
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
 os.environ.update(GLOO_SOCKET_IFNAME="lo")
 os.environ.pop(settings.SWITCH, None)
+os.environ.pop(settings.TABLE, None)
+os.environ[settings.CACHE] = tempfile.mkdtemp()
+atexit.register(shutil.rmtree, os.environ[settings.CACHE], ignore_errors=True)
 if not torch.cuda.is_available():
     settings.use_interpreter()
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
@@ -25,6 +31,47 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_races():
+    """On a GPU too, a test gets the expected tile and does not hang on who wins a race."""
+    from rocm_skinny.dispatch.database import database_of
+    from tests.support import DEVICE
+
+    database_of(DEVICE).exempt = True
+
+
+@pytest.fixture
+def restart(monkeypatch, tmp_path, _no_races):
+    """Races run, on an empty cache and no shipped table. Calling this forgets all but the files."""
+    from rocm_skinny import functional
+    from rocm_skinny.dispatch import database, plan
+    from tests.support import DEVICE
+
+    def forget():
+        for cached in database.database_of, database._database, plan.shipped_tables:
+            cached.cache_clear()
+        functional.router.forget()
+
+    def start():
+        forget()
+        monkeypatch.setattr(functional, "_first_call_races", 0)
+        database.database_of(DEVICE).exempt = False
+        return database.database_of(DEVICE)
+
+    monkeypatch.setenv(settings.CACHE, str(tmp_path / "cache"))
+    monkeypatch.setattr(plan, "SHIPPED", tmp_path / "shipped")
+    start()
+    yield start
+    forget()
+
+
+@pytest.fixture
+def clock(monkeypatch, restart):
+    from tests.clock import Clock
+
+    return Clock(monkeypatch)
 
 
 @pytest.fixture

@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import torch
+from typer.testing import CliRunner
 
+from rocm_skinny.cli import app
 from rocm_skinny.dispatch.operands import describe
 from rocm_skinny.kernels.launcher import Launch, gpu_of
 from rocm_skinny.kernels.reference import error_ratio
@@ -58,6 +60,12 @@ def kernels_run():
         yield names
         torch.cuda.synchronize()
     names += [event.name for event in trace.events() if event.name.startswith("skinny_")]
+
+
+def invoke(*arguments):
+    """Run a command in this process."""
+    variables = {"COLUMNS": "200", "NO_COLOR": "1"}
+    return CliRunner().invoke(app, list(map(str, arguments)), env=variables, catch_exceptions=False)
 
 
 def python(*arguments, check=True, **variables):

@@ -27,4 +27,5 @@ def test_unknown_names_are_attribute_errors():
 def test_installing_cannot_replace_the_users_builds():
     requirements = importlib.metadata.requires("rocm-skinny")
     names = {re.match(r"[\w-]+", line)[0] for line in requirements if '"dev"' not in line}
-    assert names == {"numpy", "rich", "typer", "transformers"}
+    assert "numpy" in names
+    assert not names & {"torch", "triton", "vllm"}

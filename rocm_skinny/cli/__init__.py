@@ -4,7 +4,9 @@ import typer
 
 from rocm_skinny.cli.bench import bench
 from rocm_skinny.cli.demo import demo
+from rocm_skinny.cli.doctor import doctor
 from rocm_skinny.cli.explain import explain
+from rocm_skinny.cli.tune import tune
 
 app = typer.Typer(
     help="Fast matmuls of a few tokens, for vLLM and nn.Linear.",
@@ -12,5 +14,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in demo, explain, bench:
+for command in demo, doctor, explain, bench, tune:
     app.command()(command)

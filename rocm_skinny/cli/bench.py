@@ -1,78 +1,137 @@
 """`rocm-skinny bench`"""
 
-import statistics
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from rocm_skinny.cli.inputs import Dtype, check_environment, fail, parse_shape, parse_token_counts
-from rocm_skinny.tuning.cases import MODELS, REFERENCE_SHAPES, Shape
+from rocm_skinny.cli import inputs
+from rocm_skinny.cli.inputs import Dtype, Models, Ranks, Shapes
+from rocm_skinny.cli.tables import print_libraries, print_table
+from rocm_skinny.dispatch.table import Mode
+from rocm_skinny.files import read_json, write_json
+from rocm_skinny.kernels.problem import ELEMENT_BYTES
+from rocm_skinny.tuning.results import Cell, Results, movement
+from rocm_skinny.tuning.summary import Spread, library_speedups
+from rocm_skinny.tuning.workload import Matmul, Workload
 
-if TYPE_CHECKING:
-    from rocm_skinny.tuning.bench import Cell
-    from rocm_skinny.tuning.timer import Mode
-
-_MODES: "tuple[Mode, ...]" = "chained", "spaced", "eager"
+_TOKENS, _PADDINGS = "1,2,4,5,8,16,32,64", "0,128"
+_PICTURES = ".png", ".svg", ".pdf"
 
 
 def bench(
-    shape: Annotated[
-        list[str] | None, typer.Option(help="A weight as OUTxIN. May be repeated.")
-    ] = None,
-    model: Annotated[
-        list[str] | None, typer.Option(help=f"The layers of: all, {', '.join(MODELS)}.")
-    ] = None,
+    shape: Shapes = None,
+    model: Models = None,
+    tensor_parallel: Ranks = 1,
     tokens: Annotated[
-        list[str] | None, typer.Option(help="Token counts.", show_default="1,2,4,5,8,16")
+        list[str] | None, typer.Option(help="Token counts.", show_default=_TOKENS)
     ] = None,
     dtype: Dtype = Dtype.bfloat16,
+    padding: Annotated[
+        list[str] | None, typer.Option(help=inputs.PADDING_HELP, show_default=_PADDINGS)
+    ] = None,
+    json: Annotated[Path | None, typer.Option(help="Also write the results to this file.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help=f"Also draw them: {', '.join(_PICTURES)}.")
+    ] = None,
+    compare: Annotated[
+        Path | None,
+        typer.Option(help="An earlier --json. Marks each time that moved by more than its noise."),
+    ] = None,
 ) -> None:
     """Time the kernels beside the stock path on cold weights, in graphs and eagerly."""
-    shapes = [parse_shape(text) for text in shape or []] + _model_shapes(model or [])
-    token_counts = parse_token_counts(tokens or ["1,2,4,5,8,16"])
-    check_environment("torch", "triton")
+    counts = inputs.parse_numbers(tokens or [_TOKENS], "--tokens", range(1, 10**6))
+    workloads = inputs.parse_workloads(model or [], shape or [], tensor_parallel)
+    problems = inputs.problems_of(workloads, counts, dtype, padding or [_PADDINGS])
+    with inputs.failing_on():
+        old = read_json(compare, Results) if compare else None
+    inputs.check_writable(json)
+    _check_plot(plot)
+    device = inputs.measuring_device("bench")
     import torch
-    from rich.progress import track
 
-    from rocm_skinny.kernels.build import INTERPRETED
-    from rocm_skinny.tuning import bench as benchmark
+    from rocm_skinny.calibration.timer import TimingError
+    from rocm_skinny.tuning.bench import bench as measure
 
-    if INTERPRETED or not torch.cuda.is_available():
-        fail("bench needs a GPU that torch can see, and TRITON_INTERPRET unset")
-    shapes = list(dict.fromkeys(shapes or REFERENCE_SHAPES))
-    run = benchmark.bench(shapes, token_counts, getattr(torch, dtype.value), _MODES)
-    try:
-        cells = list(track(run, "Timing", len(shapes) * len(token_counts), transient=True))
-    except (ArithmeticError, torch.OutOfMemoryError) as error:
-        fail(str(error))
-    typer.echo(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {dtype.value}")
-    print_cells(cells)
+    with inputs.failing_on(ArithmeticError, TimingError, torch.OutOfMemoryError):
+        results = measure(problems, device)
+    print_results(results, workloads, old)
+    with inputs.failing_on(OSError):
+        if json:
+            write_json(json, results)
+        if plot:
+            from rocm_skinny.tuning.plot import plot as draw
+
+            draw(results, plot)
 
 
-def _model_shapes(names: list[str]) -> list[Shape]:
-    names = [name.lower() for name in names]
-    if unknown := set(names) - {"all", *MODELS}:
+def _check_plot(path: Path | None) -> None:
+    if path and path.suffix.lower() not in _PICTURES:
         raise typer.BadParameter(
-            f"{min(unknown)!r} is not one of all, {', '.join(MODELS)}", param_hint="--model"
+            f"{str(path)!r} does not end in one of {', '.join(_PICTURES)}", param_hint="--plot"
         )
-    return [
-        shape for name in (MODELS if "all" in names else names) for shape in MODELS[name].shapes()
-    ]
+    if path and inputs.missing_packages("matplotlib"):
+        inputs.fail("--plot needs matplotlib; install it with pip")
+    inputs.check_writable(path)
 
 
-def print_cells(cells: "list[Cell]") -> None:
-    from rich.console import Console
-    from rich.table import Table
+def print_results(results: Results, workloads: list[Workload], old: Results | None) -> None:
+    bandwidth, cells = results.bandwidth_gb_per_s, results.cells
+    typer.echo(
+        f"{results.stamp}\n{cells[0].problem.dtype}; measured bandwidth {bandwidth:.0f} GB/s"
+    )
+    modes, earlier = list(cells[0].times), {c.problem: c for c in old.cells} if old else {}
+    others = sorted({name for cell in cells for name in cell.libraries} - {results.library})
+    print_table(
+        f"Microseconds a call, {results.library} / ours. Rates and other libraries are chained",
+        ["shape", "padding", "tokens", "kernel", *modes, "GB/s", "share", *others],
+        (
+            [
+                *(_matmul(cell), cell.problem.padding * ELEMENT_BYTES, cell.problem.tokens),
+                cell.kernel,
+                *(_times(cell, mode, earlier.get(cell.problem)) for mode in modes),
+                *(f"{cell.gb_per_s:.0f}", f"{cell.gb_per_s / bandwidth:.0%}"),
+                *(
+                    f"{cell.libraries[name]:.1f}" if name in cell.libraries else ""
+                    for name in others
+                ),
+            ]
+            for cell in cells
+        ),
+    )
+    print_table(
+        "Speed-up over stock: geometric mean (range), and of a model's whole step when spaced",
+        ["shapes", "padding", "tokens", *modes, "step"],
+        (row for workload in workloads for row in _summary_rows(workload, cells, modes)),
+    )
+    speedups = library_speedups((cell.libraries for cell in cells), results.library)
+    print_libraries(speedups, results.library)
+    if old:
+        shared = sum(cell.problem in earlier for cell in cells)
+        typer.echo(f"\nCompared {shared} of {len(cells)} cells with a run on {old.stamp}")
 
-    times = Table("shape", "tokens", "kernel", *_MODES, box=None)
+
+def _matmul(cell: Cell) -> Matmul:
+    return Matmul(*cell.problem.shape, cell.problem.has_bias)
+
+
+def _times(cell: Cell, mode: Mode, old: Cell | None) -> str:
+    now = cell.times[mode]
+    change = movement(now, old.times[mode]) if old and mode in old.times else None
+    mark = f" ({change:+.0%} {'slower' if change > 0 else 'faster'})" if change else ""
+    return f"{now.stock_us:.1f} / {now.ours_us:.1f}{mark}"
+
+
+def _summary_rows(workload: Workload, cells: list[Cell], modes: list[Mode]) -> list[list[object]]:
+    groups: dict[tuple[int, int], list[Cell]] = {}
     for cell in cells:
-        pairs = [f"{cell.stock_us[mode]:.1f} / {cell.ours_us[mode]:.1f}" for mode in _MODES]
-        times.add_row("{}x{}".format(*cell.shape), str(cell.tokens), cell.kernel, *pairs)
-    summary = Table("tokens", *_MODES, box=None)
-    for tokens in sorted({cell.tokens for cell in cells}):
-        columns = [[c.speedup(mode) for c in cells if c.tokens == tokens] for mode in _MODES]
-        means = [f"{statistics.geometric_mean(c):.2f} ({min(c):.2f}-{max(c):.2f})" for c in columns]
-        summary.add_row(str(tokens), *means)
-    console = Console()
-    console.print("\nMicroseconds a call, stock / ours", times)
-    console.print("\nSpeed-up over stock: geometric mean (range)", summary)
+        if _matmul(cell) in workload.calls:
+            groups.setdefault((cell.problem.padding, cell.problem.tokens), []).append(cell)
+    rows: list[list[object]] = []
+    for (padding, tokens), some in sorted(groups.items()):
+        spreads = [Spread.of(cell.times[mode].speedup for cell in some) for mode in modes]
+        weighted = [(workload.calls[_matmul(cell)], cell.times["spaced"]) for cell in some]
+        step = sum(n * t.stock_us for n, t in weighted) / sum(n * t.ours_us for n, t in weighted)
+        label = [workload.name, padding * ELEMENT_BYTES, tokens]
+        rows.append([*label, *spreads, f"{step:.2f}" if workload.is_model else ""])
+    return rows

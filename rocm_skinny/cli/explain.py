@@ -8,7 +8,7 @@ import typer
 
 from rocm_skinny.arch import ARCHITECTURES, Gpu, detect, plain_name
 from rocm_skinny.cli.inputs import Dtype, check_environment, fail, parse_shape
-from rocm_skinny.dispatch.plan import plan_for
+from rocm_skinny.dispatch.plan import Plan, expected_plan
 from rocm_skinny.kernels.problem import Problem
 
 
@@ -29,12 +29,13 @@ def explain(
     dtype: Dtype = Dtype.bfloat16,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show which kernel and tile a matmul gets on any GPU, and why."""
+    """Show a matmul's plan on this GPU, or the tile that another would race first, and why."""
     problem = Problem(tokens, *parse_shape(shape), dtype.value)
     gpu = _local_gpu() if arch is None else _named_gpu(plain_name(arch))
     if compute_units:
         gpu = dataclasses.replace(gpu, compute_units=compute_units)
-    plan = plan_for(problem, gpu)
+    local = arch is None and not compute_units
+    plan = (local and _measured_here(problem, gpu)) or expected_plan(problem, gpu)
     tile = dataclasses.asdict(plan.tile) if plan.tile else None
     facts = {"kernel": plan.kernel, "reason": plan.reason, "tile": tile}
     if as_json:
@@ -44,6 +45,18 @@ def explain(
     typer.echo(f"gpu:    {gpu.arch_name}{units}\nkernel: {plan.kernel}\nreason: {plan.reason}")
     if tile:
         typer.echo("tile:   " + ", ".join(f"{k} {v}" for k, v in tile.items() if k != "body"))
+
+
+def _measured_here(problem: Problem, gpu: Gpu) -> Plan | None:
+    import torch
+
+    from rocm_skinny.calibration.rivals import torch_rival
+    from rocm_skinny.dispatch.database import database_of
+
+    if gpu.refusal:
+        return None
+    rival, database = torch_rival(), database_of(torch.device("cuda", torch.cuda.current_device()))
+    return database.plan(problem, rival.name, rival.modes)
 
 
 def _named_gpu(name: str) -> Gpu:

@@ -1,45 +1,46 @@
-"""Choose a tile for a shape between measured points, and judge whether it should still win.
+"""Suggest tiles for a problem from the entries of the shapes around it.
 
 A neighbour's tile loses for two known reasons: its programs do not share out evenly among the
 compute units, or the last step along K is mostly empty.
 """
 
 import math
+from collections.abc import Iterable
 
 from rocm_skinny.arch import Architecture
-from rocm_skinny.dispatch.table import Entry
+from rocm_skinny.dispatch.table import Entry, measured_as
 from rocm_skinny.kernels.problem import Problem
-from rocm_skinny.kernels.tile import Tile
+from rocm_skinny.kernels.tile import Tile, fits
 
 # How much further than the nearest entry a lender may lie, in doublings.
 _REACH = 1.0
-# The library has its own good and bad shapes, so the weakest of a few neighbours counts.
-_WITNESSES = 3
-_MARGIN = 1.03
 _EVEN_ENOUGH = 0.9
-# Above 8 tokens the lead is so thin that only a close neighbour says anything.
-_CLOSE = 0.75
 # Below this the launch is most of the time, however the work is divided.
 _STREAMING_BYTES = 4 << 20
 
 
-def borrow(
-    nearest: list[Entry], problem: Problem, arch: Architecture, compute_units: int
-) -> Entry | None:
-    """The entry whose tile to use, or None if a gain over the stock path is in doubt."""
+def lenders(
+    entries: Iterable[Entry], problem: Problem, arch: Architecture, compute_units: int
+) -> list[Entry]:
+    """Those of `entries` whose tile may suit the problem, the likeliest first."""
 
-    def fit(entry: Entry) -> float:
+    def distance(entry: Entry) -> float:
+        sides = zip(entry.problem.shape, problem.shape, strict=True)
+        return math.hypot(*(math.log2(theirs / ours) for theirs, ours in sides))
+
+    def rank(entry: Entry) -> tuple[float, ...]:
         evenness = _evenness(entry.tile, problem, arch, compute_units)
-        return min(1, evenness / _EVEN_ENOUGH) if streaming else 1
+        if distance(entry) == 0 or problem.weight_bytes < _STREAMING_BYTES:
+            evenness = 1
+        return -min(evenness, _EVEN_ENOUGH), distance(entry), entry.problem != wanted
 
-    streaming, gap = problem.weight_bytes >= _STREAMING_BYTES, nearest[0].distance(problem)
-    if streaming and problem.tokens > 8 and gap > _CLOSE:
-        return None
-    lender = max((entry for entry in nearest if entry.distance(problem) <= gap + _REACH), key=fit)
-    weakest = min(entry.speedup for entry in [lender, *nearest[:_WITNESSES]])
-    # At one token the GPU has so much time to spare that an uneven division costs less.
-    share_kept = fit(lender) ** (0.5 if problem.tokens == 1 else 1)
-    return lender if weakest * share_kept >= _MARGIN else None
+    wanted = measured_as(problem)
+    kind = wanted.tokens, wanted.vectorised
+    alike = [entry for entry in entries if (entry.problem.tokens, entry.problem.vectorised) == kind]
+    reach = min(map(distance, alike), default=0) + _REACH
+    return sorted(
+        (e for e in alike if distance(e) <= reach and fits(e.tile, problem, arch)), key=rank
+    )
 
 
 def _evenness(tile: Tile, problem: Problem, arch: Architecture, compute_units: int) -> float:

@@ -41,6 +41,7 @@ def describe(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Problem, S
         dtype=str(x.dtype).removeprefix("torch."),
         has_bias=bias is not None,
         rows_aligned=all(offset % VECTOR_BYTES == 0 for offset in offsets),
+        padding=strides.weight - in_features if out_features > 1 else 0,
     )
     return problem, strides
 

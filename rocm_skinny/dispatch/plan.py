@@ -1,17 +1,20 @@
-"""From a problem and a GPU to a plan. No tensor and no GPU is needed."""
+"""From a problem and a GPU to the plan that is expected to win. No tensor and no GPU is needed."""
 
-import dataclasses
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
-from rocm_skinny.arch import Architecture, Gpu
-from rocm_skinny.dispatch.borrow import borrow
+from rocm_skinny.arch import Gpu
+from rocm_skinny.dispatch.borrow import lenders
 from rocm_skinny.dispatch.rules import rule_tile
-from rocm_skinny.dispatch.table import Entry, neighbours
-from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, MAX_TOKENS, Problem
-from rocm_skinny.kernels.tile import Tile, fits
-from rocm_skinny.kernels.variant import Variant
+from rocm_skinny.dispatch.table import Entry, Mode, Table, measured_as, read_table
+from rocm_skinny.kernels import KERNEL_VERSION
+from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, MAX_TOKENS, SKINNY_TOKENS, Problem
+from rocm_skinny.kernels.tile import Tile
+
+SHIPPED = Path(__file__).with_name("tables")
 
 
 @dataclass(frozen=True)
@@ -26,44 +29,52 @@ class Plan:
         return "stock" if self.tile is None else self.tile.body
 
 
-def plan_for(problem: Problem, gpu: Gpu) -> Plan:
-    """A measured entry whose tile fits, else the architecture's rule, else stock."""
-    if gpu.refusal or gpu.arch is None:
-        return Plan(None, str(gpu.refusal))
+def refusal(problem: Problem, gpu: Gpu) -> str | None:
+    """Why no kernel can take the problem, if none can."""
+    if gpu.refusal:
+        return gpu.refusal
     if problem.dtype not in DTYPES:
-        return Plan(None, f"the kernels take {' and '.join(DTYPES)}, not {problem.dtype}")
+        return f"the kernels take {' and '.join(DTYPES)}, not {problem.dtype}"
     if not 0 < problem.tokens <= MAX_TOKENS:
-        return Plan(None, f"the kernels take 1 to {MAX_TOKENS} tokens, not {problem.tokens}")
-    if not all(0 < side <= MAX_FEATURES for side in (problem.out_features, problem.in_features)):
-        return Plan(None, f"the kernels take 1 to {MAX_FEATURES} features on each side")
-    nearest = neighbours(gpu.arch_name, problem)
-    if entries := [entry for entry in nearest if fits(entry.tile, problem, gpu.arch)]:
-        return _measured_plan(entries, problem, gpu.arch, gpu.compute_units)
-    if tile := rule_tile(problem, gpu):
-        return Plan(tile, f"the rule for {gpu.arch_name}")
-    return Plan(None, f"{gpu.arch_name} has no kernel for {problem.tokens} tokens")
+        return f"the kernels take 1 to {MAX_TOKENS} tokens, not {problem.tokens}"
+    if not all(0 < side <= MAX_FEATURES for side in problem.shape):
+        return f"the kernels take 1 to {MAX_FEATURES} features on each side"
+    if rule_tile(problem, gpu) is None:
+        return f"{gpu.arch_name} has no kernel for {problem.tokens} tokens"
+    return None
 
 
-def _measured_plan(
-    nearest: list[Entry], problem: Problem, arch: Architecture, compute_units: int
-) -> Plan:
-    exact = nearest[0].distance(problem) == 0
-    entry = nearest[0] if exact else borrow(nearest, problem, arch, compute_units)
-    if entry is None:
-        return Plan(None, f"the nearest shapes measured on {arch.name} promise no clear gain")
+def expected_plan(problem: Problem, gpu: Gpu) -> Plan:
+    """The shipped tables' entry or its nearest lender, else the architecture's rule."""
+    if (reason := refusal(problem, gpu)) or gpu.arch is None:
+        return Plan(None, str(reason))
+    entries = [entry for table in shipped_tables(gpu.arch_name) for entry in table.entries]
+    lender = next(iter(lenders(entries, problem, gpu.arch, gpu.compute_units)), None)
+    if lender and lender.problem.shape == problem.shape:
+        return measured_plan(lender, lender.times.keys() - {"eager"}, gpu.arch_name)
+    if problem.tokens > SKINNY_TOKENS:
+        return unraced_wide_plan(problem)
+    if lender:
+        shape = "{}x{}".format(*lender.problem.shape)
+        return Plan(lender.tile, f"borrowed from {shape}, measured on {gpu.arch_name}")
+    return Plan(rule_tile(measured_as(problem), gpu), f"the rule for {gpu.arch_name}")
+
+
+def measured_plan(entry: Entry, modes: Collection[Mode], where: str) -> Plan:
+    speedups = ", ".join(f"{duel.speedup:.2f}x {mode}" for mode, duel in entry.times.items())
+    reason = f"measured on {where} against {entry.rival}: {speedups}"
+    return Plan(entry.tile, reason) if entry.wins(modes) else Plan(None, f"no clear win, {reason}")
+
+
+def unraced_wide_plan(problem: Problem) -> Plan:
     return Plan(
-        entry.tile if entry.speedup >= 1 else None,
-        f"measured on {arch.name} at {entry.speedup:.2f}x stock for {entry.tokens} tokens "
-        f"on {entry.out_features}x{entry.in_features}",
+        None,
+        f"the kernels take up to {SKINNY_TOKENS} tokens, not {problem.tokens}, "
+        "unless `rocm-skinny tune` finds that they win",
     )
 
 
-@functools.cache  # a model repeats a few shapes over all its blocks
-def variants_for(layer: Problem, gpu: Gpu) -> frozenset[Variant]:
-    """The binaries that a layer needs over all token counts."""
-    problems = [dataclasses.replace(layer, tokens=n) for n in range(1, MAX_TOKENS + 1)]
-    return frozenset(
-        Variant.of(tile, problem, gpu.arch)
-        for problem in problems
-        if (tile := plan_for(problem, gpu).tile) and gpu.arch
-    )
+@functools.cache
+def shipped_tables(arch_name: str) -> list[Table]:
+    paths = sorted(path for path in SHIPPED.glob("*.json") if path.stem.split("-")[0] == arch_name)
+    return [table for table in map(read_table, paths) if table.stamp.kernels == KERNEL_VERSION]

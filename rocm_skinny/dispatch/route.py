@@ -1,58 +1,40 @@
 """Send an eager call to its kernel. This is the host's hot path: every line is paid per call."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rocm_skinny import settings
-from rocm_skinny.dispatch.operands import Unsupported, describe
-from rocm_skinny.dispatch.plan import Plan, plan_for
-from rocm_skinny.kernels.launcher import BuildError, Launch, build_failure, gpu_of
+from rocm_skinny.dispatch.operands import describe
+from rocm_skinny.kernels.launcher import BuildError, Launch
 from rocm_skinny.kernels.problem import DTYPES, MAX_TOKENS, VECTOR_BYTES
-from rocm_skinny.kernels.variant import Variant
+from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.torch_internals import (
     any_autocast,
     function_modes_active,
+    jit_tracing,
     only_default_device_mode,
     operators_intercepted,
     without_function_modes,
 )
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 KERNEL_DTYPES = frozenset(getattr(torch, name) for name in DTYPES)
 _MAX_ROUTES = 8192
-# Operand metadata -> the launch and the output's shape, or None for the stock path.
-_routes: dict[tuple[Any, ...], tuple[Launch, tuple[int, ...]] | None] = {}
+# The launch and the output's shape, or nothing for the stock path.
+_Route = tuple[Launch, tuple[int, ...]] | tuple[()]
 
 
-def explain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Plan:
-    """The plan that `linear` would follow for these operands, here and now. Runs nothing."""
-    if reason := needs_torch(x, weight, bias):
-        return Plan(None, reason)
-    if operators_intercepted() or not only_default_device_mode():
-        return Plan(None, "a torch mode, transform or tracer has to see the call")
-    if not settings.enabled():
-        return Plan(None, f"switched off by {settings.SWITCH}")
-    gpu = gpu_of(x.device)
-    if gpu is None:
-        return Plan(None, f"x is on {x.device}, not on a GPU")
-    try:
-        problem, _ = describe(x, weight, bias)
-    except Unsupported as refusal:
-        return Plan(None, str(refusal))
-    plan = plan_for(problem, gpu)
-    if plan.tile and gpu.arch:
-        failure = build_failure(Variant.of(plan.tile, problem, gpu.arch), x.device)
-        return Plan(None, failure) if failure else plan
-    return plan
+class Undecided(Exception):
+    """This call takes the stock path, but a later one may not."""
 
 
 def needs_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     """Why this call needs more of torch than a matmul, if it does. torch.compile can trace this."""
-    plain = type(x) in _PLAIN and type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN)
-    if not plain:
+    plain = PLAIN_TENSORS
+    if not (type(x) in plain and type(weight) in plain and (bias is None or type(bias) in plain)):
         return "an operand is not a plain tensor"
     if torch.is_grad_enabled() and (
         weight.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
@@ -68,53 +50,86 @@ def needs_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     return None
 
 
-def try_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """x @ weight.T + bias from one of our kernels, or None if the call is the stock path's."""
-    if function_modes_active():
-        if not only_default_device_mode():
-            return None
-        with without_function_modes():
-            return try_kernel(x, weight, bias)
-    if needs_torch(x, weight, bias) or operators_intercepted():
-        return None
-    try:
-        shape, dtype = x.shape, x.dtype
-        if dtype not in KERNEL_DTYPES or x.numel() > MAX_TOKENS * shape[-1]:
-            return None
-        key: tuple[Any, ...] = (
-            shape, x.stride(), dtype, x.device, x.is_neg(),
-            weight.shape, weight.stride(), weight.dtype, weight.device, weight.is_neg(),
-            (x.data_ptr() | weight.data_ptr()) % VECTOR_BYTES,
-        )  # fmt: skip
-        if bias is not None:
-            key += bias.shape, bias.stride(), bias.dtype, bias.device, bias.is_neg(), bias.layout
-    except (IndexError, RuntimeError):  # a scalar, sparse or nested operand
-        return None
-    try:
-        route = _routes[key]
-    except KeyError:
-        route = _add_route(key, x, weight, bias)
-    if route is None:
-        return None
-    launch, out_shape = route
-    out = x.new_empty(out_shape)
-    launch(x, weight, bias, out)
-    return out
+class Router:
+    """Asks `choose` for a tile once for each layout of operands, and keeps the launch."""
 
+    def __init__(
+        self,
+        choose: Callable[[Tensor, Tensor, Tensor | None], Tile | None],
+        most_tokens: int = MAX_TOKENS,
+    ) -> None:
+        self._choose, self.most_tokens = choose, most_tokens
+        self._routes: dict[tuple[Any, ...], _Route] = {}
 
-def _add_route(
-    key: tuple[Any, ...], x: Tensor, weight: Tensor, bias: Tensor | None
-) -> tuple[Launch, tuple[int, ...]] | None:
-    route = None
-    if tile := explain(x, weight, bias).tile:
+    def forget(self) -> None:
+        self._routes.clear()
+
+    def try_kernel(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        """x @ weight.T + bias from one of our kernels, or None if the call is the stock path's."""
+        if function_modes_active():
+            if not only_default_device_mode():
+                return None
+            with without_function_modes():
+                return self.try_kernel(x, weight, bias)
+        if type(x) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS or jit_tracing():
+            return None
         try:
-            launch = Launch(tile, *describe(x, weight, bias), x.device)
-            route = launch, (*x.shape[:-1], len(weight))
+            shape, dtype = x.shape, x.dtype
+            if dtype not in KERNEL_DTYPES or x.numel() > self.most_tokens * shape[-1]:
+                return None
+            device, misalignment = x.device, (x.data_ptr() | weight.data_ptr()) % VECTOR_BYTES
+            key: tuple[Any, ...]
+            key = shape, x.stride(), dtype, device, weight.shape, weight.stride(), misalignment
+            if bias is not None:
+                if type(bias) not in PLAIN_TENSORS:
+                    return None
+                key += bias.shape, bias.stride()
+        except (IndexError, RuntimeError):  # a scalar, sparse, nested or transformed operand
+            return None
+        route = self._routes.get(key)
+        # The stock path is right for any call, so it is spared the remaining checks.
+        if (
+            route == ()
+            or needs_torch(x, weight, bias)
+            or operators_intercepted()
+            or weight.dtype is not dtype
+            or weight.device != device
+            or x.is_neg()
+            or weight.is_neg()
+            or (bias is not None and _unlike(bias, dtype, device))
+        ):
+            return None
+        if not (route := route or self._add_route(key, x, weight, bias)):
+            return None
+        launch, out_shape = route
+        out = x.new_empty(out_shape)
+        launch(x, weight, bias, out)
+        return out
+
+    def _add_route(
+        self, key: tuple[Any, ...], x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> _Route:
+        route: _Route = ()
+        try:
+            if tile := self._choose(x, weight, bias):
+                launch = Launch(tile, *describe(x, weight, bias), x.device)
+                route = launch, (*x.shape[:-1], len(weight))
+        except Undecided:
+            return ()
         except BuildError as error:
             warnings.warn(
                 f"rocm_skinny takes the stock path. {error}", RuntimeWarning, stacklevel=1
             )
-    if len(_routes) >= _MAX_ROUTES:
-        _routes.clear()
-    _routes[key] = route
-    return route
+        if len(self._routes) >= _MAX_ROUTES:
+            self.forget()
+        self._routes[key] = route
+        return route
+
+
+def _unlike(bias: Tensor, dtype: torch.dtype, device: torch.device) -> bool:
+    return (
+        bias.dtype is not dtype
+        or bias.device != device
+        or bias.layout is not torch.strided
+        or bias.is_neg()
+    )

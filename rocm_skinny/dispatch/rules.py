@@ -1,7 +1,7 @@
-"""Each architecture's tile for problems that no measured table covers."""
+"""Each architecture's tile for a problem, which a race starts from."""
 
 from rocm_skinny.arch import Architecture, Gpu
-from rocm_skinny.kernels.problem import ELEMENT_BYTES, VECTOR_ELEMENTS, Problem
+from rocm_skinny.kernels.problem import ELEMENT_BYTES, SKINNY_TOKENS, VECTOR_ELEMENTS, Problem
 from rocm_skinny.kernels.tile import WAVE_MAX_TOKENS, Tile
 
 
@@ -12,6 +12,8 @@ def rule_tile(problem: Problem, gpu: Gpu) -> Tile | None:
         return None
     if arch.backend == "interpreter":
         return _interpreter_tile(problem, arch)
+    if problem.tokens > SKINNY_TOKENS:
+        return Tile("matrix", rows=16, unroll=1, waves=4, split=4) if arch.matrix_side else None
     if arch.backend == "cuda":
         return _nvidia_tile(problem, arch)
     if problem.tokens <= WAVE_MAX_TOKENS:
@@ -72,7 +74,8 @@ def _interpreter_tile(problem: Problem, arch: Architecture) -> Tile:
     """Few, wide programs, since the interpreter pays for each operation and little for its size."""
     rows = 1 << (problem.out_features - 1).bit_length()
     if problem.tokens > WAVE_MAX_TOKENS:
-        return Tile("matrix", rows=min(128, max(8, rows)), unroll=4, waves=4, split=4)
+        most_rows = 128 if problem.tokens <= SKINNY_TOKENS else 32
+        return Tile("matrix", rows=min(most_rows, max(8, rows)), unroll=4, waves=4, split=4)
     split = _waves_to_cover(problem, arch.lanes * VECTOR_ELEMENTS, most=4)
     waves = min(rows * split, arch.max_threads // arch.lanes)
     return Tile("wave", rows=1, unroll=1, waves=waves, split=split)

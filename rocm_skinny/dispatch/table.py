@@ -1,71 +1,170 @@
-"""Measured tables: for each shape and token count, the fastest tile and both timings."""
+"""The file format of measurements. Shipped tables, the cache and `tune`'s output all share it."""
 
 import dataclasses
-import functools
-import json
-import math
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal
 
-from rocm_skinny.kernels.problem import Problem
-from rocm_skinny.kernels.tile import Tile
+from msgspec import Meta, Struct
 
-FORMAT = 1
-SHIPPED = Path(__file__).with_name("tables")
-# The token counts that are measured. A problem takes the next one up.
-TOKEN_STEPS = (1, 2, 4, 8, 16)
+from rocm_skinny.arch import ARCHITECTURES
+from rocm_skinny.files import FileError, read_json
+from rocm_skinny.kernels import KERNEL_VERSION
+from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, SKINNY_TOKENS, Problem
+from rocm_skinny.kernels.tile import Tile, TileError, check_tile
+
+# How a call was timed; see the timer.
+Mode = Literal["chained", "spaced", "queued", "eager"]
+GRAPH_TIMES: tuple[Mode, ...] = "chained", "spaced"
+# The token counts that are measured. Others take the next one up, which runs the same binary.
+SKINNY_STEPS = 1, 2, 3, 4, 5, 8, 16
+# Both ends of the ranges that share a binary.
+WIDE_STEPS = 17, 32, 33, 64
+STEPS = SKINNY_STEPS + WIDE_STEPS
+
+Microseconds = Annotated[float, Meta(gt=0, le=1e12)]
 
 
-@dataclass(frozen=True, order=True)
-class Entry:
-    """The best tile for one problem, and the microseconds that it and the stock path took."""
+class Record(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
 
-    vectorised: bool
-    out_features: int
-    in_features: int
-    tokens: int
-    tile: Tile
-    ours_us: float
-    stock_us: float
+
+class Stamp(Record, frozen=True):
+    """What a measurement was made on. It holds only where all of this is the same."""
+
+    gpu: str
+    arch: str
+    compute_units: int
+    torch: str
+    triton: str
+    kernels: int
+
+    @property
+    def slug(self) -> str:
+        return "-".join(re.findall(r"[a-z\d]+", f"{self.arch} {self.gpu}".lower()))
+
+    def __str__(self) -> str:
+        software = f"torch {self.torch}, Triton {self.triton}, kernel version {self.kernels}"
+        return f"{self.gpu} ({self.arch}, {self.compute_units} compute units), {software}"
+
+
+class Duel(Record, frozen=True):
+    """Microseconds a call. `noise` is the share by which they must differ to tell them apart.
+
+    `head_start_us` is the part of our lead that a graph would take away.
+    """
+
+    ours_us: Microseconds
+    stock_us: Microseconds
+    noise: Annotated[float, Meta(ge=0, le=1e12)]
+    head_start_us: Annotated[float, Meta(ge=0, le=1e12)] = 0
 
     @property
     def speedup(self) -> float:
         return self.stock_us / self.ours_us
 
-    def distance(self, problem: Problem) -> float:
-        """In doublings of the weight's sides."""
-        return math.hypot(
-            math.log2(self.out_features / problem.out_features),
-            math.log2(self.in_features / problem.in_features),
+    @property
+    def won(self) -> bool:
+        return self.stock_us > (self.ours_us + self.head_start_us) * (1 + self.noise)
+
+    @property
+    def lost(self) -> bool:
+        return self.ours_us + self.head_start_us > self.stock_us * (1 + self.noise)
+
+
+class Entry(Record, frozen=True):
+    """The best correct tile for a problem, and how it did against `rival`."""
+
+    problem: Problem
+    rival: str
+    tile: Tile
+    times: Annotated[dict[Mode, Duel], Meta(min_length=1)]
+    # From `tune` only: other plans and libraries timed beside it, and each tile's first round.
+    others: dict[str, Microseconds] = {}
+    heats: dict[str, Microseconds] = {}
+
+    def covers(self, modes: Collection[Mode]) -> bool:
+        return all(mode in self.times for mode in modes)
+
+    def wins(self, modes: Collection[Mode]) -> bool:
+        """Won in one of `modes`, and lost neither in them nor in any measure of GPU time."""
+        relevant = [duel for mode, duel in self.times.items() if mode in modes or mode != "eager"]
+        return any(self.times[mode].won for mode in modes) and not any(d.lost for d in relevant)
+
+    def without_detail(self) -> "Entry":
+        return Entry(self.problem, self.rival, self.tile, self.times)
+
+
+class Rejection(Record, frozen=True):
+    tile: Tile
+    reason: str
+
+
+class Table(Record, frozen=True):
+    format: Literal[1]
+    stamp: Stamp
+    rejected: list[Rejection]
+    entries: list[Entry]
+
+    @classmethod
+    def empty(cls, stamp: Stamp) -> "Table":
+        return cls(1, stamp, [], [])
+
+    def plus(self, entries: Iterable[Entry] = (), rejected: Iterable[Rejection] = ()) -> "Table":
+        """Sorted. A new entry replaces those for its problem and rival whose modes it covers."""
+        alike: dict[tuple[object, ...], list[Entry]] = {}
+        for entry in (*self.entries, *entries):
+            problem = entry.problem
+            key = *problem.shape, *list(vars(problem).values())[3:], entry.rival, problem.tokens
+            alike[key] = [entry, *(e for e in alike.get(key, []) if not entry.covers(e.times))]
+        by_tile = {rejection.tile: rejection for rejection in (*self.rejected, *rejected)}
+        return Table(
+            self.format,
+            self.stamp,
+            [by_tile[tile] for tile in sorted(by_tile)],
+            [e for key in sorted(alike) for e in sorted(alike[key], key=lambda e: list(e.times))],
         )
 
 
-def neighbours(arch_name: str, problem: Problem) -> list[Entry]:
-    """The shipped entries of the problem's kind, nearest shape first."""
-    tokens = min(step for step in TOKEN_STEPS if step >= problem.tokens)
-    entries = _shipped(arch_name).get((problem.vectorised, tokens), [])
-    return sorted(entries, key=lambda entry: entry.distance(problem))
+def measured_as(problem: Problem) -> Problem:
+    """The problem whose entry gives this one its tile."""
+    tokens = min(step for step in STEPS if step >= problem.tokens)
+    return dataclasses.replace(problem, tokens=tokens, rows_aligned=problem.vectorised)
 
 
-@functools.cache
-def _shipped(arch_name: str) -> dict[tuple[bool, int], list[Entry]]:
-    path = SHIPPED / f"{arch_name}.json"
-    by_kind: dict[tuple[bool, int], list[Entry]] = {}
-    for entry in read_table(path) if path.exists() else []:
-        by_kind.setdefault((entry.vectorised, entry.tokens), []).append(entry)
-    return by_kind
+def problems_to_measure(problems: Iterable[Problem]) -> list[Problem]:
+    """Those whose entries decide for `problems`."""
+    needed = []
+    for problem in problems:
+        needed.append(step := measured_as(problem))
+        if SKINNY_TOKENS < problem.tokens < step.tokens:
+            # Over so wide a range the library's time grows, so both ends have to be wins.
+            needed.append(dataclasses.replace(step, tokens=STEPS[STEPS.index(step.tokens) - 1]))
+    return list(dict.fromkeys(needed))
 
 
-def read_table(path: Path) -> list[Entry]:
-    rows = json.loads(path.read_bytes())["entries"]
-    return [Entry(**row | {"tile": Tile(**row["tile"])}) for row in rows]
-
-
-def format_table(measured_on: dict[str, Any], entries: list[Entry]) -> str:
-    """JSON with one sorted entry a line, so that a change reads as a diff."""
-    rows = ",\n".join(json.dumps(dataclasses.asdict(entry)) for entry in sorted(entries))
-    return (
-        f'{{"format": {FORMAT},\n"measured_on": {json.dumps(measured_on)},\n'
-        f'"entries": [\n{rows}\n]}}\n'
-    )
+def read_table(path: Path) -> Table:
+    """Raises FileError, which names the field."""
+    table = read_json(path, Table)
+    if table.stamp.kernels != KERNEL_VERSION:
+        return table  # its tiles follow other rules, and are never run
+    arch = ARCHITECTURES.get(table.stamp.arch)
+    if arch is None:
+        raise FileError(path, f"unknown architecture {table.stamp.arch!r} - at `$.stamp.arch`")
+    for index, entry in enumerate(table.entries):
+        problem, at = entry.problem, f"at `$.entries[{index}]"
+        for field, valid in {
+            "tokens": problem.tokens in STEPS,
+            "out_features": 0 < problem.out_features <= MAX_FEATURES,
+            "in_features": 0 < problem.in_features <= MAX_FEATURES,
+            "dtype": problem.dtype in DTYPES,
+        }.items():
+            if not valid:
+                value = getattr(problem, field)
+                raise FileError(path, f"invalid value {value!r} - {at}.problem.{field}`")
+        try:
+            check_tile(entry.tile, problem, arch)
+        except TileError as error:
+            raise FileError(path, f"{error} - {at}.tile`") from error
+    return table

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from rocm_skinny.dispatch.route import explain
+from rocm_skinny.functional import explain
 from rocm_skinny.nn import PatchReport, SkinnyLinear, patch, unpatch
 
 _GPU_ROUNDS = 3

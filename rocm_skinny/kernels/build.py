@@ -17,6 +17,9 @@ from rocm_skinny.kernels.wave import skinny_wave
 BODIES = {"wave": skinny_wave, "matrix": skinny_matrix}
 # Triton settled this from TRITON_INTERPRET when it decorated the kernels.
 INTERPRETED = not isinstance(skinny_wave, triton.JITFunction)
+if not INTERPRETED:
+    # Triton's cache key for a body depends on which of them it hashes first, so fix the order.
+    _ = [body.cache_key for body in BODIES.values()]
 _POINTER_TYPES = {"bfloat16": "*bf16", "float16": "*fp16"}
 _NVIDIA_REGISTER_FILE = 65536
 

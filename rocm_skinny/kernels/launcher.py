@@ -3,6 +3,7 @@
 Triton's own `kernel[grid](...)` takes more host time than all of F.linear.
 """
 
+import contextlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -14,11 +15,13 @@ from triton.compiler import CompiledKernel
 
 from rocm_skinny.arch import INTERPRETER, Gpu, detect
 from rocm_skinny.kernels.build import BODIES, INTERPRETED, build
+from rocm_skinny.kernels.compiler import compile_apart, last_line
 from rocm_skinny.kernels.problem import ELEMENT_BYTES, Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.kernels.variant import Variant
 from rocm_skinny.torch_internals import current_device, current_stream
 
+_CANNOT_BUILD = "Triton could not build the kernel: "
 _CACHE_LINE_BYTES = 128
 _RESIDENT_WAVES = 32  # on each compute unit, at the registers that our kernels use
 
@@ -55,6 +58,22 @@ def preload(variants: Iterable[Variant], device: torch.device) -> None:
             list(pool.map(lambda variant: _load(variant, device.index), missing))
 
 
+def prepare(variants: Iterable[Variant], device: torch.device) -> None:
+    """Like `preload`, for variants never yet built here. `build_failure` tells which failed."""
+    if INTERPRETED:
+        return
+    keys = {(variant, device.index) for variant in variants} - _loaded.keys() - _failures.keys()
+    for variant, cause in compile_apart([variant for variant, _ in keys]).items():
+        _failures[variant, device.index] = _CANNOT_BUILD + cause
+    for key in keys:
+        with contextlib.suppress(BuildError):
+            _load(*key)
+
+
+def spills(variant: Variant, device: torch.device) -> bool:
+    return not INTERPRETED and _load(variant, device.index).n_spills > 0
+
+
 def build_failure(variant: Variant, device: torch.device) -> str | None:
     """Why the variant could not be made ready on this device, if that was tried and failed."""
     return _failures.get((variant, device.index))
@@ -71,8 +90,7 @@ def _load(variant: Variant, device_index: int) -> CompiledKernel:
                 torch.cuda.set_device(device_index)  # gives a new thread its context
                 kernel.run  # noqa: B018  (reading it loads the binary)
         except Exception as error:
-            cause = str(error).strip().rpartition("\n")[2]
-            _failures[key] = f"Triton could not build the kernel: {type(error).__name__}: {cause}"
+            _failures[key] = _CANNOT_BUILD + last_line(error)
             raise BuildError(_failures[key]) from error
         _loaded.setdefault(key, kernel)
     return _loaded[key]

@@ -7,7 +7,9 @@ ELEMENT_BYTES = 2
 # One lane loads 16 bytes at a time.
 VECTOR_BYTES = 16
 VECTOR_ELEMENTS = VECTOR_BYTES // ELEMENT_BYTES
-MAX_TOKENS = 16
+# Up to here every problem is raced against the stock path. Above, the libraries usually win.
+SKINNY_TOKENS = 16
+MAX_TOKENS = 64
 # Positions within a row or a column are 32-bit, and a step may overshoot the end.
 MAX_FEATURES = 2**30
 
@@ -23,6 +25,12 @@ class Problem:
     has_bias: bool = False
     # Whether every row of x and of the weight starts on a 16-byte boundary.
     rows_aligned: bool = True
+    # Elements from the end of one weight row to the start of the next.
+    padding: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
 
     @property
     def vectorised(self) -> bool:

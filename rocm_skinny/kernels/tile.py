@@ -47,6 +47,11 @@ class Tile:
     prefetch: int = 0
 
     @property
+    def label(self) -> str:
+        """The fields in order, as in "wave 2 2 8 4 4 0"."""
+        return " ".join(map(str, vars(self).values()))
+
+    @property
     def teams(self) -> int:
         return self.waves // self.split
 
@@ -62,6 +67,11 @@ class Tile:
         """Elements of a row that one step along K covers."""
         lanes = arch.lanes if self.body == "wave" else MATRIX_ROW_LANES
         return self.split * lanes * self.unroll * self.chunk
+
+    def loads_in_flight(self, arch: Architecture) -> int:
+        """A lane's 16-byte loads of the weight in one step."""
+        loads = self.rows * self.unroll * self.vectors
+        return loads if self.body == "wave" else loads * MATRIX_ROW_LANES // arch.lanes
 
     def token_slots(self, tokens: int, arch: Architecture) -> int:
         """The token count that the code is compiled for."""
@@ -99,7 +109,6 @@ def _rules(tile: Tile, tokens: int, arch: Architecture) -> Iterator[tuple[str, b
     if tile.body == "wave":
         outputs = tile.rows * tokens
         yield "outputs", outputs <= arch.lanes, f"rows x tokens must fit {arch.lanes} lanes"
-        loads = tile.rows * tile.unroll * tile.vectors
     else:
         side = arch.matrix_side // tile.vectors
         yield "matrix cores", side > 0, "this body needs matrix cores"
@@ -113,10 +122,9 @@ def _rules(tile: Tile, tokens: int, arch: Architecture) -> Iterator[tuple[str, b
             tile.waves * tile.token_slots(tokens, arch) * strands * 4 <= MAX_PARTIAL_SUM_BYTES,
             f"the waves' sums must fit {MAX_PARTIAL_SUM_BYTES} bytes",
         )
-        loads = strands * tile.unroll * MATRIX_ROW_LANES // arch.lanes
     yield (
         "registers",
-        loads <= MAX_LOADS_IN_FLIGHT,
+        tile.loads_in_flight(arch) <= MAX_LOADS_IN_FLIGHT,
         f"a lane holds at most {MAX_LOADS_IN_FLIGHT} weight loads",
     )
 

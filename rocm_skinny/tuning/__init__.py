@@ -1,1 +1,1 @@
-"""Measuring the kernels beside the stock path."""
+"""What `tune` and `bench` measure, and how."""

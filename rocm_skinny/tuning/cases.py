@@ -1,8 +1,8 @@
-"""The shapes that the benchmark, the sweep and the tests share, as (out_features, in_features)."""
+"""The built-in shapes and models, which `bench`, `tune` and the tests share."""
 
 from dataclasses import dataclass
 
-Shape = tuple[int, int]
+from rocm_skinny.tuning.workload import Shape, Tensors
 
 REFERENCE_SHAPES: tuple[Shape, ...] = (
     (1152, 896),
@@ -17,6 +17,22 @@ REFERENCE_SHAPES: tuple[Shape, ...] = (
     (28672, 4096),
     (151936, 1024),
 )
+# Where the libraries have no good kernel: very few or odd outputs, and rows that do not align.
+UNCOMMON_SHAPES: tuple[Shape, ...] = (
+    (1, 2048),
+    (8, 256),
+    (8, 8192),
+    (128, 8192),
+    (512, 256),
+    (8193, 7168),
+    (50257, 768),
+    (131072, 256),
+    (16, 1001),
+    (512, 8188),
+    (4097, 1001),
+    (4096, 8191),
+)
+SHAPE_SETS = {"reference": REFERENCE_SHAPES, "uncommon": UNCOMMON_SHAPES}
 
 
 @dataclass(frozen=True)
@@ -31,19 +47,28 @@ class Model:
     head_dim: int
     vocab: int
     experts: int = 0
+    qkv_bias: bool = False
 
-    def shapes(self) -> list[Shape]:
-        """Its layers as vLLM fuses them and as transformers keeps them apart."""
+    def tensors(self) -> Tensors:
+        """The linear layers of its checkpoint. Experts are left out, since they stay stock."""
         query, key = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        from_hidden = [query + 2 * key, query, key, 2 * self.intermediate, self.intermediate]
-        from_hidden += [self.vocab, self.experts] if self.experts else [self.vocab]
-        shapes = [(out_features, self.hidden) for out_features in from_hidden]
-        return sorted({*shapes, (self.hidden, query), (self.hidden, self.intermediate)})
+        block: Tensors = {"o_proj.weight": (self.hidden, query)}
+        for name, width in {"q_proj": query, "k_proj": key, "v_proj": key}.items():
+            block[f"{name}.weight"] = width, self.hidden
+            if self.qkv_bias:
+                block[f"{name}.bias"] = (width,)
+        if self.experts:
+            block["router.weight"] = self.experts, self.hidden
+        else:
+            block["gate_proj.weight"] = block["up_proj.weight"] = self.intermediate, self.hidden
+            block["down_proj.weight"] = self.hidden, self.intermediate
+        blocks = {f"layers.{i}.{name}": block[name] for i in range(self.layers) for name in block}
+        return blocks | {"lm_head.weight": (self.vocab, self.hidden)}
 
 
 MODELS = {
     "smollm2-135m": Model(30, 576, 1536, 9, 3, 64, 49152),
-    "qwen2.5-0.5b": Model(24, 896, 4864, 14, 2, 64, 151936),
+    "qwen2.5-0.5b": Model(24, 896, 4864, 14, 2, 64, 151936, qkv_bias=True),
     "qwen3-0.6b": Model(28, 1024, 3072, 16, 8, 128, 151936),
     "qwen3-1.7b": Model(28, 2048, 6144, 16, 8, 128, 151936),
     "qwen3-4b": Model(36, 2560, 9728, 32, 8, 128, 151936),
@@ -54,5 +79,5 @@ MODELS = {
     "llama-3.1-8b": Model(32, 4096, 14336, 32, 8, 128, 128256),
     "gemma-3-4b": Model(34, 2560, 10240, 8, 4, 256, 262208),
     "mistral-7b": Model(32, 4096, 14336, 32, 8, 128, 32768),
-    "gpt-oss-20b": Model(24, 2880, 2880, 64, 8, 64, 201088, experts=32),
+    "gpt-oss-20b": Model(24, 2880, 2880, 64, 8, 64, 201088, experts=32, qkv_bias=True),
 }

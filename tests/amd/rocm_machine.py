@@ -41,17 +41,19 @@ def pretend(folder):
     torch.cuda._maybe_exchange_device = exchange_device
     torch._C._cuda_getCurrentRawStream = STREAMS.__getitem__
     torch.cuda.get_device_properties = lambda index: SimpleNamespace(
-        gcnArchName=GPUS[index][0], multi_processor_count=GPUS[index][1]
+        name="a stand-in", gcnArchName=GPUS[index][0], multi_processor_count=GPUS[index][1]
     )
 
 
 def main(folder):
     pretend(folder)
     from rocm_skinny import explain, linear
-    from rocm_skinny.dispatch import route
+    from rocm_skinny.dispatch.database import database_of
+    from rocm_skinny.functional import router
     from rocm_skinny.kernels import launcher
 
     for index, tokens in (0, 1), (1, 1), (0, 8), (1, 8):
+        database_of(torch.device("cuda", index)).exempt = True  # nothing runs, so nothing can race
         # The tensors stay on the CPU, and are said to be on the GPU.
         on_gpu = mock.patch.object(torch.Tensor, "device", torch.device("cuda", index))
         x, bias = torch.zeros(tokens, 2048).bfloat16(), torch.zeros(100).bfloat16()
@@ -71,7 +73,7 @@ def main(folder):
 
     broken = mock.patch.object(launcher, "build", side_effect=OSError("no C compiler"))
     with on_gpu, broken, warnings.catch_warnings(record=True) as caught:
-        assert route.try_kernel(x[:2], weight, None) is None
+        assert router.try_kernel(x[:2], weight, None) is None
         assert "no C compiler" in str(caught[0].message)
         assert "no C compiler" in explain(x[:2], weight).reason
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rocm_skinny.arch import Gpu
-from rocm_skinny.dispatch.plan import plan_for
+from rocm_skinny.dispatch.plan import expected_plan
 from rocm_skinny.kernels.launcher import Strides, kernel_scalars
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.reference import error_ratio
@@ -17,7 +17,7 @@ from tests.amd.emulator import Fault, Memory, launch
 def emulate(assemble, arch, problem, gap=0, plant=lambda assembly: assembly):
     """The error ratio of the rule's binary. Every buffer ends at its last element."""
     gpu = Gpu(arch, compute_units=1)  # so that a few rows reach every rule
-    tile, dtype = plan_for(problem, gpu).tile, getattr(torch, problem.dtype)
+    tile, dtype = expected_plan(problem, gpu).tile, getattr(torch, problem.dtype)
     x = torch.randn(problem.tokens, problem.in_features).to(dtype)
     weight = torch.randn(problem.out_features, problem.in_features).to(dtype)
     out = x.new_full((problem.tokens, problem.out_features), torch.nan)

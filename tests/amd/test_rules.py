@@ -1,7 +1,7 @@
 import pytest
 
 from rocm_skinny.arch import ARCHITECTURES, Gpu
-from rocm_skinny.dispatch.plan import plan_for
+from rocm_skinny.dispatch.plan import expected_plan
 from rocm_skinny.kernels.problem import Problem
 
 STRIX_POINT = "gfx1150 gfx1152 gfx1153"
@@ -36,7 +36,7 @@ INSTINCT = "gfx90a gfx942 gfx950"
 )
 def test_the_rules_are_upstreams(names, problem, expected):
     for name in names.split():
-        tile = plan_for(problem, Gpu(name, compute_units=10)).tile
+        tile = expected_plan(problem, Gpu(name, compute_units=10)).tile
         assert (tile.body, tile.rows, tile.unroll, tile.chunk) == ("wave", *expected), name
 
 

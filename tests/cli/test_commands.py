@@ -1,18 +1,9 @@
 import json
-import re
 
 import pytest
-from typer.testing import CliRunner
 
-from rocm_skinny.cli import app
-from rocm_skinny.cli.bench import print_cells
-from rocm_skinny.cli.inputs import parse_shape, parse_token_counts
-from rocm_skinny.tuning.bench import Cell
-from tests.support import DEVICE, python
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(app, arguments, env={"COLUMNS": "200", "NO_COLOR": "1"})
+from rocm_skinny.cli.inputs import parse_numbers, parse_shape
+from tests.support import DEVICE, invoke, python
 
 
 @pytest.mark.interpreter
@@ -44,43 +35,52 @@ def test_a_model_that_cannot_be_loaded_gets_a_message(tmp_path):
     assert f"cannot load {tmp_path}" in result.output
 
 
+@pytest.mark.parametrize("command", ["bench", "tune"])
 @pytest.mark.parametrize(
     ("option", "value"),
-    [("--shape", "4096"), ("--shape", "0x8"), ("--tokens", "1,x"), ("--model", "gpt-9")],
+    [
+        ("--shape", "4096"),
+        ("--shape", "0x8"),
+        ("--tokens", "1,x"),
+        ("--tokens", "0"),
+        ("--model", "gpt-9"),
+        ("--padding", "100"),
+    ],
 )
-def test_bench_names_a_bad_value(option, value):
-    result = invoke("bench", option, value)
+def test_a_bad_value_is_named(command, option, value):
+    result = invoke(command, option, value)
     assert result.exit_code == 2
     assert repr(value) in result.output
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--shape 8x8 --tensor-parallel 2", "only a model can be sharded"),
+        ("--model qwen3-8b --tensor-parallel 3", "3 ranks cannot share evenly"),
+        ("--shape 9999999999x8", "above the limit"),
+        (" ".join(f"--shape {rows}x8" for rows in range(1, 300)), "more than the limit of 256"),
+        ("--output no/such/folder/sweep.json", "cannot write"),
+    ],
+    ids=["shards of no model", "uneven shards", "huge", "too many", "output"],
+)
+def test_tune_refuses_at_once(arguments, message):
+    result = invoke("tune", *arguments.split())
+    assert result.exit_code in (1, 2)
+    assert message in result.output
+
+
 def test_values_as_people_type_them():
     assert parse_shape("4096X14336") == parse_shape(" 4096 x 14336") == (4096, 14336)
-    assert parse_token_counts(["1, 4", "8", "4"]) == [1, 4, 8]
+    assert parse_numbers(["1, 4", "8", "4"], "--tokens", range(9)) == [1, 4, 8]
 
 
 @pytest.mark.interpreter
-def test_bench_says_that_it_needs_a_gpu():
-    result = invoke("bench")
+@pytest.mark.parametrize("command", ["bench", "tune"])
+def test_measuring_needs_a_gpu(command):
+    result = invoke(command)
     assert result.exit_code == 1
     assert "needs a GPU" in result.output
-
-
-def test_the_summary_is_a_geometric_mean(capsys):
-    def cell(stock):
-        modes = "chained", "spaced", "eager"
-        return Cell((8, 8), 1, "wave", dict.fromkeys(modes, stock), dict.fromkeys(modes, 1.0))
-
-    print_cells([cell(1.0), cell(4.0)])
-    assert capsys.readouterr().out.count("2.00 (1.00-4.00)") == 3
-
-
-@pytest.mark.gpu
-def test_bench_times_the_kernel_beside_stock(launches):
-    result = invoke("bench", "--shape", "1024x1024", "--tokens", "1,32")
-    assert re.search(r"1024x1024 +1 +wave( +[\d.]+ / [\d.]+){3}", result.output), result.output
-    assert re.search(r"1024x1024 +32 +stock", result.output)
-    assert launches
 
 
 def test_explain_for_a_gpu_that_is_not_here_needs_neither_torch_nor_triton():

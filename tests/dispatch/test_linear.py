@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rocm_skinny import explain, linear
 from rocm_skinny.dispatch import route
+from rocm_skinny.functional import router
 from rocm_skinny.kernels.launcher import Launch
 from tests.support import DEVICE, amid_nans, assert_right, python, randn
 
@@ -95,7 +96,7 @@ def test_sparse_nested_and_meta_operands(launches):
     x, weight = randn(2, 64), randn(8, 64)
     nested = torch.nested.as_nested_tensor([x, x[:1]])
     assert torch.equal(linear(nested, weight)[1], F.linear(nested, weight)[1])
-    assert route.try_kernel(x, weight.to_sparse(), None) is None
+    assert router.try_kernel(x, weight.to_sparse(), None) is None
     assert linear(x.to("meta"), weight.to("meta")).shape == (2, 8)
     for operands in (nested, weight), (x, weight.to_sparse()), (x.to("meta"), weight.to("meta")):
         assert explain(*operands).kernel == "stock"
@@ -121,13 +122,30 @@ def test_one_shape_in_many_guises_shares_no_launch(launches):
     assert launches[: len(cases)] == launches[len(cases) :]
 
 
+def test_a_known_layout_does_not_let_unlike_operands_through(launches):
+    x, weight, bias = randn(2, 64), randn(8, 64), randn(8)
+    linear(x, weight, bias)
+    for operands in [
+        (x, weight.half(), bias),
+        (x, weight, bias.half()),
+        (x, weight.to("meta"), bias),
+        (x, weight, bias.to("meta")),
+        (x, weight, bias.to_sparse()),
+        (x, torch._neg_view(weight), bias),
+        (x, weight, torch._neg_view(bias)),
+        (torch._neg_view(x), weight, bias),
+    ]:
+        assert router.try_kernel(*operands) is None
+    assert len(launches) == 1
+
+
 def test_the_cache_of_launches_is_bounded(monkeypatch, launches):
-    monkeypatch.setattr(route, "_routes", {})
+    monkeypatch.setattr(router, "_routes", {})
     monkeypatch.setattr(route, "_MAX_ROUTES", 4)
     for out_features in range(1, 11):
         linear(randn(1, 64), randn(out_features, 64))
     assert len(launches) == 10
-    assert len(route._routes) <= 4
+    assert len(router._routes) <= 4
 
 
 @pytest.mark.parametrize("trained", range(3), ids=["x", "weight", "bias"])
@@ -208,7 +226,7 @@ def test_a_kernel_fault_is_not_swallowed(monkeypatch):
 
 @pytest.mark.parametrize("value", ["0", "false", " OFF "])
 def test_the_switch(value, monkeypatch, launches):
-    monkeypatch.setattr(route, "_routes", {})
+    monkeypatch.setattr(router, "_routes", {})
     monkeypatch.setenv("ROCM_SKINNY", value)
     x, weight = randn(1, 64), randn(8, 64)
     assert torch.equal(linear(x, weight), F.linear(x, weight))

@@ -6,25 +6,29 @@ import torch
 
 from rocm_skinny import Tile
 from rocm_skinny.arch import ARCHITECTURES, Gpu, detect, triton_release
-from rocm_skinny.dispatch import plan
-from rocm_skinny.dispatch.plan import plan_for, variants_for
+from rocm_skinny.dispatch.borrow import lenders
+from rocm_skinny.dispatch.plan import SHIPPED, expected_plan
 from rocm_skinny.dispatch.rules import rule_tile
-from rocm_skinny.dispatch.table import SHIPPED, Entry, read_table
+from rocm_skinny.dispatch.table import Duel, Entry, read_table
+from rocm_skinny.files import format_json
+from rocm_skinny.kernels import KERNEL_VERSION
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import check_tile
 from rocm_skinny.tuning.cases import MODELS
-from scripts.build_tables import SWEEPS, table_text
+from rocm_skinny.tuning.workload import matmuls, model_workloads
+from scripts.build_tables import SWEEPS, table_of
 
 H100 = Gpu("sm90", 132)
+TOKENS = *range(1, 10), 16, 17, 33, 64
 SIDES = 1, 7, 8, 1000, 1024, 2880, 4097, 14336, 262208
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_no_default_is_a_tile_that_cannot_work(name):
     gpu = Gpu(name, 20)
-    for tokens, out_features, in_features in itertools.product(range(1, 17), SIDES, SIDES):
+    for tokens, out_features, in_features in itertools.product(TOKENS, SIDES, SIDES):
         problem = Problem(tokens, out_features, in_features)
-        for tile in filter(None, [plan_for(problem, gpu).tile, rule_tile(problem, gpu)]):
+        for tile in filter(None, [expected_plan(problem, gpu).tile, rule_tile(problem, gpu)]):
             check_tile(tile, problem, gpu.arch)
         assert rule_tile(problem, gpu) or (tokens > 5 and not gpu.arch.matrix_side)
 
@@ -43,68 +47,50 @@ def test_no_default_is_a_tile_that_cannot_work(name):
     ],
 )
 def test_the_stock_path_comes_with_a_reason(problem, gpu, reason):
-    result = plan_for(problem, gpu)
+    result = expected_plan(problem, gpu)
     assert (result.kernel, result.tile) == ("stock", None)
     assert reason in result.reason
 
 
 def test_a_measured_shape_takes_its_entry_and_its_neighbours_borrow_it():
-    entries = read_table(SHIPPED / "sm90.json")
-    (entry,) = (e for e in entries if (e.out_features, e.in_features, e.tokens) == (1152, 896, 8))
-    for problem in Problem(8, 1152, 896), Problem(6, 1160, 904):
-        assert plan_for(problem, H100).tile == entry.tile
-        assert "1152x896" in plan_for(problem, H100).reason
+    entries = read_table(SHIPPED / "sm90.json").entries
+    (entry,) = (e for e in entries if e.problem == Problem(8, 2560, 4096))
+    assert expected_plan(Problem(6, 2560, 4096), H100).tile == entry.tile
+    assert "measured on sm90" in expected_plan(Problem(6, 2560, 4096), H100).reason
+    assert "borrowed from 1152x896" in expected_plan(Problem(8, 1160, 904), H100).reason
 
 
-@pytest.fixture
-def table(monkeypatch):
-    """Entries for one token on 100x64, 200x64 and so on, nearest first."""
-
-    def install(*tiles_and_speedups):
-        entries = [
-            Entry(True, 100 * number, 64, 1, tile, 1, speedup)
-            for number, (tile, speedup) in enumerate(tiles_and_speedups, 1)
-        ]
-        monkeypatch.setattr(plan, "neighbours", lambda *_: entries)
-
-    return install
+def lent(problem, *tiles):
+    """From entries for one token on 100x64, 120x64 and so on."""
+    entries = [
+        Entry(Problem(1, 100 + 20 * index, 64), "cublas", tile, {"spaced": Duel(1, 2, 0.01)})
+        for index, tile in enumerate(tiles)
+    ]
+    return [entry.tile for entry in lenders(entries, problem, H100.arch, H100.compute_units)]
 
 
-def test_a_neighbour_that_does_not_fit_is_passed_over(table):
-    table((Tile("wave", 64, 1), 2), (Tile("wave", 3, 1), 2))
-    assert plan_for(Problem(1, 100, 64), H100).tile == Tile("wave", 3, 1)
+def test_a_neighbour_that_does_not_fit_is_passed_over():
+    tiles = Tile("wave", 64, 1), Tile("wave", 3, 1), Tile("wave", 2, 1)
+    assert lent(Problem(1, 100, 64), *tiles) == list(tiles[1:])
+    assert lent(Problem(2, 100, 64), *tiles) == []
 
 
-def test_stock_keeps_what_it_won_and_what_lies_near_a_close_race(table):
-    tile = Tile("wave", 1, 1)
-    table((tile, 0.99))
-    assert "0.99x" in plan_for(Problem(1, 100, 64), H100).reason
-    assert plan_for(Problem(1, 100, 64), H100).kernel == "stock"
-    table((tile, 1.5), (tile, 1.01))
-    assert plan_for(Problem(1, 100, 64), H100).kernel == "wave"
-    assert plan_for(Problem(1, 110, 64), H100).kernel == "stock"
-
-
-def test_a_borrowed_tile_has_to_divide_the_shape_evenly(table):
-    long_steps, short_steps = Tile("wave", 1, 8, waves=8, split=8), Tile("wave", 1, 1)
-    wide = Tile("wave", 32, 1, waves=32)
-    problem = Problem(1, 140_000, 256)
-    table((long_steps, 1.1), (short_steps, 1.1))
-    assert plan_for(problem, H100).tile == short_steps
-    table((long_steps, 1.1), (wide, 1.1))
-    assert plan_for(problem, H100).kernel == "stock"
-    assert plan_for(Problem(1, 132 * 1024, 256), H100).tile == wide
+def test_a_tile_that_divides_the_shape_evenly_is_borrowed_first():
+    short_steps, long_steps = Tile("wave", 1, 1), Tile("wave", 1, 8, waves=8, split=8)
+    assert lent(Problem(1, 140_000, 256), short_steps, long_steps)[0] == short_steps
+    assert lent(Problem(1, 1400, 256), short_steps, long_steps)[0] == long_steps
 
 
 def test_every_model_takes_a_kernel_at_one_token_on_an_h100():
-    for shape in {shape for model in MODELS.values() for shape in model.shapes()}:
-        assert plan_for(Problem(1, *shape), H100).tile, shape
-        assert 1 <= len(variants_for(Problem(1, *shape), H100)) <= 7
+    for name, model in MODELS.items():
+        for matmul in matmuls(model_workloads(name, model.tensors())):
+            assert expected_plan(Problem(1, *matmul.shape), H100).tile, matmul
 
 
-@pytest.mark.parametrize("table_path", sorted(SHIPPED.glob("*.json")), ids=lambda path: path.stem)
-def test_shipped_tables_are_built_from_the_sweeps(table_path):
-    assert table_path.read_text() == table_text(SWEEPS / f"{table_path.stem}.csv")
+@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.json")), ids=lambda path: path.stem)
+def test_shipped_tables_are_built_from_sweeps_of_these_kernels(path):
+    assert path.read_text() == format_json(table_of(SWEEPS / path.name))
+    assert read_table(path).stamp.kernels == KERNEL_VERSION
 
 
 @pytest.mark.parametrize(

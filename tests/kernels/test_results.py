@@ -7,13 +7,14 @@ import torch
 
 from rocm_skinny import Tile
 from rocm_skinny.arch import ARCHITECTURES, Gpu
-from rocm_skinny.dispatch.table import SHIPPED, read_table
+from rocm_skinny.dispatch.plan import shipped_tables
 from rocm_skinny.kernels import launcher
 from rocm_skinny.kernels.reference import error_ratio
 from tests.support import ARCH, DEVICE, amid_nans, assert_right, randn, run_tile, small_integers
 
 WAVE = Tile("wave", rows=2, unroll=2, waves=8, split=2, prefetch=2)
 MATRIX = Tile("matrix", rows=16, unroll=4, waves=4, split=4, prefetch=2)
+WIDE = Tile("matrix", 16, 2, waves=4, split=4)
 STRANDS = Tile("matrix", rows=8, unroll=2, chunk=16, waves=4, split=4, prefetch=2)
 both_bodies = pytest.mark.parametrize(
     "tile", [WAVE, MATRIX, STRANDS], ids=["wave", "matrix", "strands"]
@@ -21,7 +22,10 @@ both_bodies = pytest.mark.parametrize(
 
 
 @pytest.mark.parametrize(
-    ("tile", "tokens"), [(WAVE, n) for n in range(1, 6)] + [(STRANDS, n) for n in range(1, 17)]
+    ("tile", "tokens"),
+    [(WAVE, n) for n in range(1, 6)]
+    + [(STRANDS, n) for n in range(1, 17)]
+    + [(WIDE, n) for n in (17, 32, 33, 64)],
 )
 def test_small_integers_are_exact(tile, tokens, dtype):
     x, weight = small_integers(tokens, 1096, dtype=dtype), small_integers(19, 1096, dtype=dtype)
@@ -129,11 +133,14 @@ def test_64_lanes(tile, monkeypatch):
 
 def shipped_tiles():
     """Each binary of the table: the prefetch budget is an argument."""
-    entries = read_table(SHIPPED / "sm90.json")
-    h100 = ARCHITECTURES["sm90"]
     cases = {
-        (dataclasses.replace(e.tile, prefetch=2), e.tile.token_slots(e.tokens, h100), e.vectorised)
-        for e in entries
+        (
+            dataclasses.replace(entry.tile, prefetch=2),
+            entry.tile.token_slots(entry.problem.tokens, ARCHITECTURES["sm90"]),
+            entry.problem.vectorised,
+        )
+        for table in shipped_tables("sm90")
+        for entry in table.entries
     }
     return sorted(cases)
 

@@ -22,7 +22,7 @@ from tests.support import randn, run_tile
         ("split", Tile("matrix", 16, 1, waves=4, split=2), 8, "sm90"),
         ("threads", Tile("wave", 1, 1, waves=32), 1, "gfx942"),
         ("tokens", Tile("wave", 1, 1), 6, "sm90"),
-        ("tokens", Tile("matrix", 16, 1), 17, "sm90"),
+        ("tokens", Tile("matrix", 16, 1), 65, "sm90"),
         ("outputs", Tile("wave", 8, 1), 5, "gfx1151"),
         ("matrix cores", Tile("matrix", 16, 1), 8, "gfx1030"),
         ("rows", Tile("matrix", 8, 1), 8, "gfx1151"),

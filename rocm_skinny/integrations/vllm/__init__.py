@@ -3,6 +3,7 @@
 import logging
 
 from rocm_skinny import settings
+from rocm_skinny.dispatch.table import read_table
 
 # A child of vLLM's logger, which gives it vLLM's format and level.
 logger = logging.getLogger("vllm.rocm_skinny")
@@ -10,7 +11,9 @@ logger = logging.getLogger("vllm.rocm_skinny")
 
 def register() -> None:
     """Hook into model loading, or say why not. Safe to call twice."""
-    settings.enabled()  # a misspelt switch stops the start here, before the weights load
+    # A misspelt switch or a damaged table stops the start here, before the weights load.
+    if settings.enabled() and (path := settings.named_table()):
+        read_table(path)
     try:
         from rocm_skinny.integrations.vllm import hooks
 

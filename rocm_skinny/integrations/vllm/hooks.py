@@ -1,12 +1,14 @@
-"""Where the plugin enters vLLM: after each layer is loaded, after the model is, and the cache key.
+"""Where the plugin enters vLLM: after the model is loaded, after each layer is, and the cache key.
 
 No class is replaced. vLLM picks loaders, LoRA wrappers, quantisation targets and model-specific
 kernels by the exact types and names of layers and their methods.
 """
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
@@ -14,41 +16,62 @@ from torch import nn
 from rocm_skinny import __version__, settings
 from rocm_skinny.integrations.vllm import logger
 from rocm_skinny.integrations.vllm.internals import STOCK_METHODS, envs, loaders
-from rocm_skinny.integrations.vllm.op import layer_kinds
-from rocm_skinny.integrations.vllm.takeover import consider, summarise
+from rocm_skinny.integrations.vllm.op import graph_factors
+from rocm_skinny.integrations.vllm.takeover import summarise, take_over
+
+_in_whole_model = ContextVar("in_whole_model", default=False)
 
 
 @functools.cache
 def install() -> None:
     # vLLM hashes these into its compile cache's key, and hands those that are set to Ray workers.
     # Without them it would reuse a graph that was compiled with other layers taken, or none.
-    envs.environment_variables[settings.SWITCH] = lambda: os.environ.get(settings.SWITCH)
-    envs.environment_variables["ROCM_SKINNY_LAYERS"] = lambda: f"{__version__} {layer_kinds()}"
+    for name in settings.SWITCH, settings.CACHE, settings.TABLE:
+        envs.environment_variables[name] = functools.partial(os.environ.get, name)
+    envs.environment_variables["ROCM_SKINNY_LAYERS"] = lambda: f"{__version__} {graph_factors()}"
     for method in STOCK_METHODS:
-        _after(method, "create_weights", lambda *_, **__: _report_each_model())
-        _after(method, "process_weights_after_loading", lambda _, layer: consider(layer))
+        _around(method, "create_weights", _creating_weights)
+        _around(method, "process_weights_after_loading", _finishing_layer)
+
+
+def _creating_weights(*_: Any, **__: Any) -> Iterator[None]:
+    yield
+    _hook_loaders()
 
 
 @functools.cache
-def _report_each_model() -> None:
-    def report(model: nn.Module, *_: Any, **__: Any) -> None:
-        logger.info("rocm_skinny %s: %s", __version__, summarise(model))
-
+def _hook_loaders() -> None:
     try:
         for loader in loaders():
-            _after(loader, "process_weights_after_loading", report)
+            _around(loader, "process_weights_after_loading", _finishing_model)
     except ImportError as error:
         logger.warning("rocm_skinny is active, but cannot report what it takes: %s", error)
 
 
-def _after(owner: Any, name: str, then: Callable[..., None]) -> None:
-    """Make a function of vLLM's call `then` with its own arguments once it has run."""
-    stock = getattr(owner, name)
+def _finishing_layer(_: Any, layer: nn.Module) -> Iterator[None]:
+    yield
+    if not _in_whole_model.get():
+        take_over([layer])
+
+
+def _finishing_model(model: nn.Module, *_: Any, **__: Any) -> Iterator[None]:
+    """Together, the layers compile in parallel and lend each other cold weights."""
+    token = _in_whole_model.set(True)
+    try:
+        yield
+    finally:
+        _in_whole_model.reset(token)
+    take_over(model.modules(), whole_model=True)
+    logger.info("rocm_skinny %s: %s", __version__, summarise(model))
+
+
+def _around(owner: Any, name: str, hook: Callable[..., Iterator[None]]) -> None:
+    """Make a function of vLLM's run at the `yield` of `hook`, which gets the same arguments."""
+    stock, context = getattr(owner, name), contextlib.contextmanager(hook)
 
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        result = stock(*args, **kwargs)
-        then(*args, **kwargs)
-        return result
+        with context(*args, **kwargs):
+            return stock(*args, **kwargs)
 
     setattr(owner, name, wrapper)

@@ -3,9 +3,12 @@
 import inspect
 from types import ModuleType
 
+from torch.distributed import ProcessGroup
+from vllm import __version__ as version
 from vllm import envs
 from vllm.compilation.passes import inductor_pass
 from vllm.config import CompilationConfig, get_current_vllm_config_or_none
+from vllm.distributed import get_tp_group, model_parallel_is_initialized
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     LinearBase,
@@ -27,11 +30,15 @@ __all__ = [
     "LinearBase",
     "ReplicatedLinear",
     "VocabParallelEmbedding",
+    "captures_graphs",
     "current_platform",
     "end_a_compile_range_at",
     "envs",
     "fewest_tokens_being_compiled",
     "loaders",
+    "loading",
+    "tensor_parallel_group",
+    "version",
 ]
 
 STOCK_METHODS = UnquantizedLinearMethod, UnquantizedEmbeddingMethod
@@ -44,6 +51,23 @@ STOCK_LAYERS = (
 )
 # Set on a weight that looks like a GPU tensor but lives in host memory.
 OFFLOADED = "_vllm_is_uva_offloaded"
+
+
+def loading() -> bool:
+    """False during a weight reload, when the engine is already serving."""
+    return get_current_vllm_config_or_none() is not None
+
+
+def captures_graphs() -> bool:
+    """Whether the model being loaded will decode in graphs. `enforce_eager` turns this off."""
+    config = get_current_vllm_config_or_none()
+    return config is not None and bool(config.compilation_config.cudagraph_mode)
+
+
+def tensor_parallel_group() -> ProcessGroup | None:
+    """The ranks' CPU group, if there are several."""
+    several = model_parallel_is_initialized() and get_tp_group().world_size > 1
+    return get_tp_group().cpu_group if several else None
 
 
 def end_a_compile_range_at(tokens: int) -> None:
@@ -90,6 +114,7 @@ for _owner, _name in [
     (envs, "VLLM_BATCH_INVARIANT"),
     (envs, "VLLM_ROCM_USE_AITER"),
     (envs, "VLLM_ROCM_USE_SKINNY_GEMM"),
+    (CompilationConfig, "cudagraph_mode"),
     (CompilationConfig, "compile_mm_encoder"),
     (CompilationConfig, "compile_ranges_endpoints"),
     (inductor_pass, "_pass_context"),

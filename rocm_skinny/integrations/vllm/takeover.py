@@ -1,48 +1,66 @@
 """Which of a vLLM model's layers the kernels take, and why the others stay stock."""
 
-import dataclasses
+import functools
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
 from rocm_skinny import settings
 from rocm_skinny.dispatch.operands import Unsupported, describe
-from rocm_skinny.dispatch.plan import plan_for, variants_for
-from rocm_skinny.integrations.vllm import internals
+from rocm_skinny.dispatch.plan import refusal
+from rocm_skinny.integrations.vllm import internals, op
 from rocm_skinny.integrations.vllm.internals import current_platform, envs
-from rocm_skinny.integrations.vllm.op import bind_apply
-from rocm_skinny.kernels.launcher import BuildError, gpu_of, preload
-from rocm_skinny.kernels.problem import MAX_TOKENS
-from rocm_skinny.kernels.variant import Variant
+from rocm_skinny.integrations.vllm.kinds import Kind
+from rocm_skinny.integrations.vllm.settle import settle
+from rocm_skinny.kernels.launcher import gpu_of
+from rocm_skinny.kernels.problem import SKINNY_TOKENS, Problem
 
-# The attribute in which a layer keeps why it stayed stock.
+# The attributes in which a layer keeps the name of its kind, and why it stayed stock.
+_KIND = "_rocm_skinny_kind"
 _LEFT = "_rocm_skinny_left"
 
 
-def consider(layer: Any) -> None:
-    """Give a loaded layer our `apply`, or note why not. A weight reload calls this again."""
-    method = getattr(layer, "quant_method", None)
-    if type(method) not in internals.STOCK_METHODS:
-        return
-    try:
-        if reason := _engine_reason() or _layer_reason(layer):
-            raise Unsupported(reason)
-        # The lm_head runs outside the graphs at any token count: compile now, not while serving.
-        preload(_variants(layer), layer.weight.device)
-    except (Unsupported, BuildError) as refusal:
-        vars(method).pop("apply", None)
-        setattr(layer, _LEFT, str(refusal))
-    else:
-        layer.quant_method.apply = bind_apply(layer)
-        setattr(layer, _LEFT, None)
-        if isinstance(layer, internals.LinearBase):  # the head runs outside the compiled graph
-            internals.end_a_compile_range_at(MAX_TOKENS)
+def take_over(modules: Iterable[nn.Module], whole_model: bool = False) -> None:
+    """Give loaded layers our `apply`, or note why not.
+
+    A weight reload calls this again. Nothing is raced then, and a layer keeps its tiles.
+    """
+    members: dict[str, list[Any]] = {}
+    new: dict[str, Kind] = {}
+    for layer in modules:
+        if type(getattr(layer, "quant_method", None)) not in internals.STOCK_METHODS:
+            continue
+        try:
+            kind = _kind(layer)
+        except Unsupported as reason:
+            _leave(layer, str(reason))
+            continue
+        setattr(layer, _KIND, kind.name)
+        members.setdefault(kind.name, []).append(layer)
+        if kind.name not in op.kinds:
+            new.setdefault(kind.name, kind)
+    # Ranks can differ in what is new to them, but each loads a whole model at the same point.
+    if new or whole_model:
+        settle({kind: [layer.weight.data for layer in members[name]] for name, kind in new.items()})
+        op.kinds.update(new)
+    for name, layers in members.items():
+        for layer in layers:
+            if op.kinds[name].tiles:
+                layer.quant_method.apply = functools.partial(op.apply, name)
+                setattr(layer, _LEFT, None)
+            else:
+                _leave(layer, op.kinds[name].why_stock)
+    # The head runs outside the compiled graph.
+    compiled = [n for n, same in members.items() if isinstance(same[0], internals.LinearBase)]
+    if most_tokens := max((op.kinds[name].router.most_tokens for name in compiled), default=0):
+        internals.end_a_compile_range_at(max(SKINNY_TOKENS, most_tokens))
 
 
 def summarise(model: nn.Module) -> str:
     """One line on what was taken over."""
-    if reason := _engine_reason():
+    if reason := engine_reason():
         return f"left the model stock: {reason}"
     kinds = internals.LinearBase, internals.VocabParallelEmbedding
     reasons = Counter(
@@ -55,7 +73,8 @@ def summarise(model: nn.Module) -> str:
     return "; ".join([taken, *(f"left {count}: {reason}" for reason, count in reasons.items())])
 
 
-def _engine_reason() -> str | None:
+def engine_reason() -> str | None:
+    """Why the environment keeps every layer stock, if it does."""
     if not settings.enabled():
         return f"switched off by {settings.SWITCH}"
     if envs.VLLM_BATCH_INVARIANT:
@@ -63,6 +82,20 @@ def _engine_reason() -> str | None:
     if current_platform.is_rocm() and not envs.VLLM_ROCM_USE_SKINNY_GEMM:
         return "switched off by VLLM_ROCM_USE_SKINNY_GEMM"
     return None
+
+
+def _leave(layer: Any, reason: str) -> None:
+    vars(layer.quant_method).pop("apply", None)
+    setattr(layer, _LEFT, reason)
+
+
+def _kind(layer: Any) -> Kind:
+    problem = _problem(layer)
+    if known := op.kinds.get(getattr(layer, _KIND, "")):
+        return known
+    if not internals.loading():
+        raise Unsupported(getattr(layer, _LEFT, None) or "it was loaded after the engine started")
+    return Kind(layer, problem)
 
 
 def _layer_reason(layer: Any) -> str | None:
@@ -76,8 +109,10 @@ def _layer_reason(layer: Any) -> str | None:
     return None
 
 
-def _variants(layer: Any) -> frozenset[Variant]:
-    """The binaries that the layer will run. Raises Unsupported if there are none."""
+def _problem(layer: Any) -> Problem:
+    """The layer's problem at one token. Raises Unsupported if no kernel may take it."""
+    if reason := engine_reason() or _layer_reason(layer):
+        raise Unsupported(reason)
     weight = layer.weight.data
     gpu = gpu_of(weight.device)
     if gpu is None:
@@ -85,10 +120,6 @@ def _variants(layer: Any) -> frozenset[Variant]:
     if weight.dim() != 2:
         raise Unsupported("vLLM has repacked the weight")
     problem, _ = describe(weight[:1], weight, None)
-    variants = variants_for(problem, gpu)
-    if not variants:
-        raise Unsupported(plan_for(problem, gpu).reason)
-    if getattr(layer, "bias", None) is not None:
-        # Whether the bias reaches `apply` depends on the rank and on the caller.
-        variants |= variants_for(dataclasses.replace(problem, has_bias=True), gpu)
-    return variants
+    if reason := refusal(problem, gpu):
+        raise Unsupported(reason)
+    return problem

@@ -9,3 +9,8 @@ from tests.integrations.vllm.layers import distributed
 def vllm_config(tmp_path_factory):
     with distributed(tmp_path_factory.mktemp("gloo") / "store") as config:
         yield config
+
+
+@pytest.fixture(autouse=True)
+def _no_kinds_yet(monkeypatch):
+    monkeypatch.setattr("rocm_skinny.integrations.vllm.op.kinds", {})

@@ -21,6 +21,11 @@ if not ON_GPU:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", USE_HUB_KERNELS="0")
     from tests.integrations.vllm import cpu_engine  # noqa: F401
 
+from rocm_skinny.dispatch.table import SKINNY_STEPS, Entry  # noqa: E402
+
+# The races run, but the tests count kernels and share the GPU, so they fix who wins.
+Entry.wins = lambda entry, modes: entry.problem.tokens in SKINNY_STEPS
+
 
 class Probe:
     """Mixed into each of vLLM's workers."""
@@ -46,6 +51,7 @@ class Probe:
             "kernels": len(self.kernels) if ON_GPU else self.calls.call_count,
             "fallbacks": self.fallbacks.call_count,
             "builds": self.builds.call_count,
+            "allocated": torch.cuda.memory_allocated() if ON_GPU else 0,
         }
 
     def halve_weights(self):

@@ -33,6 +33,7 @@ def engine(tmp_path):
         # A socket's path has a length limit that pytest's folders exceed.
         with tempfile.TemporaryDirectory() as sockets:
             variables |= {"VLLM_CACHE_ROOT": str(tmp_path / "cache"), "VLLM_RPC_BASE_PATH": sockets}
+            variables |= {"ROCM_SKINNY_CACHE": str(tmp_path / "measurements")}
             done = python("-m", "tests.integrations.vllm.engine", *arguments, **variables)
         return json.loads(arguments[0].read_text()), done.stdout + done.stderr
 
@@ -50,6 +51,10 @@ def assert_agree(ours, stock):
         torch.testing.assert_close(*logprobs, rtol=0, atol=0.1)
 
 
+def assert_no_extra_memory(ours, stock):
+    assert counts(ours, "allocated")[0] - counts(stock, "allocated")[0] < 2**20
+
+
 def test_an_eager_engine(engine):
     stock, _ = engine(EAGER, **NOT_INSTALLED)
     ours, log = engine(EAGER)
@@ -58,6 +63,7 @@ def test_an_eager_engine(engine):
     assert not any(counts(stock["start"]) + counts(ours["start"], "builds"))
     assert log.count("rocm_skinny 0.") == 1
     assert re.search(r"took (\d+) of \1 linear and vocabulary layers", log)
+    assert_no_extra_memory(ours["start"], stock["start"])
 
 
 def test_installing_is_not_hidden_by_a_stock_compile_cache(engine):
@@ -69,6 +75,7 @@ def test_installing_is_not_hidden_by_a_stock_compile_cache(engine):
     assert not any(counts(ours["start"], "fallbacks"))  # prefill runs vLLM's own graph
     if torch.cuda.is_available():  # only the head is launched from Python: the rest were replayed
         assert counts(ours["start"], "from_python")[0] == STEPS
+    assert_no_extra_memory(ours["start"], stock["start"])
 
 
 @pytest.mark.gpu

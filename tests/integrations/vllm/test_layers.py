@@ -31,8 +31,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader import base_loader
 from vllm.platforms import current_platform
 
-from rocm_skinny.integrations.vllm import logger, op, register, takeover
-from rocm_skinny.integrations.vllm.takeover import consider, summarise
+from rocm_skinny.integrations.vllm import logger, op, register, settle
+from rocm_skinny.integrations.vllm.takeover import summarise, take_over
 from rocm_skinny.kernels.launcher import BuildError
 from tests.integrations.vllm.layers import build, finish_loading
 from tests.support import DEVICE, amid_nans, assert_right, python, randn
@@ -110,7 +110,7 @@ def test_float32_offloaded_and_emptied_weights_stay_stock():
     assert_stays_stock(finish_loading(layer), "offloaded")
     layer = load()
     layer.weight = torch.nn.Parameter(randn(0), requires_grad=False)
-    consider(layer)
+    take_over([layer])
     assert_stays_stock(layer, "repacked")
 
 
@@ -129,15 +129,14 @@ def test_a_method_that_we_took_can_be_pickled(launches):
 
 
 def test_a_kernel_that_cannot_be_built_leaves_the_layer_stock(monkeypatch):
-    monkeypatch.setattr(takeover, "preload", mock.Mock(side_effect=BuildError("no C compiler")))
+    monkeypatch.setattr(settle, "preload", mock.Mock(side_effect=BuildError("no C compiler")))
     assert_stays_stock(load(), "left 1: no C compiler")
 
 
 def test_on_rocm_the_fallback_is_vllms_own_rocm_op(monkeypatch):
     monkeypatch.setattr(type(current_platform), "is_rocm", lambda _: True)
-    monkeypatch.setattr(op, "_stock_paths", {})
-    consider(build(ReplicatedLinear, 64, 32))
-    (kind,) = op.layer_kinds()
+    take_over([build(ReplicatedLinear, 64, 32)])
+    (kind,) = op.kinds
     with FakeTensorMode(), pass_context(Range(17, 8192)):
         x, weight = torch.empty(32, 64, device="cuda"), torch.empty(32, 64, device="cuda")
         graph = make_fx(lambda x, w: torch.ops.rocm_skinny.vllm_linear(x, w, None, kind))(x, weight)
@@ -166,7 +165,9 @@ def stock_calls(monkeypatch):
 
 
 def test_many_tokens_go_to_vllms_own_dispatch(stock_calls, launches):
-    load()(randn(17, 64))
+    layer = load()
+    stock_calls.clear()
+    layer(randn(17, 64))
     assert stock_calls == [(17, None)]
     assert not launches
 
@@ -175,6 +176,7 @@ def test_a_graph_traced_once_with_its_guards_dropped_still_chooses(stock_calls, 
     layer = build(ReplicatedLinear, 64, 32)
     layer.use_skinny_gemm = True
     finish_loading(layer)
+    stock_calls.clear()
     torch.compiler.reset()
     no_guards = {"guard_filter_fn": lambda guards: [False] * len(guards)}
     compiled = torch.compile(lambda x: layer(x)[0], fullgraph=True, options=no_guards)
@@ -227,7 +229,7 @@ def test_a_range_above_ours_compiles_to_the_stock_graph(start, end, matmul, mode
 
 def test_the_compile_cache_key_follows_the_layers_taken(monkeypatch):
     def key_after_loading(*sizes):
-        monkeypatch.setattr(op, "_stock_paths", {})
+        op.kinds.clear()
         load(ReplicatedLinear, *sizes)
         return {name: value for name, value in envs.compile_factors().items() if "SKINNY_" in name}
 
@@ -251,7 +253,7 @@ def test_the_switches(variable, value, on_rocm, taken, monkeypatch):
     layer = load()
     monkeypatch.setenv(variable, value)
     monkeypatch.setattr(type(current_platform), "is_rocm", lambda _: on_rocm)
-    consider(layer)
+    take_over([layer])
     assert ("apply" in vars(layer.quant_method)) == taken
     assert (variable in summarise(layer)) != taken
 
@@ -260,15 +262,15 @@ def test_fusions_that_match_the_stock_matmul_keep_it(monkeypatch):
     router, projection = load(), load(ColumnParallelLinear)
     monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
     monkeypatch.setattr(type(current_platform), "is_rocm", lambda _: True)
-    consider(router)
-    consider(projection)
+    take_over([router])
+    take_over([projection])
     assert_stays_stock(router, "AITER")
     assert "took 1" in summarise(projection)
 
 
 def test_loading_compiles_every_token_count_with_and_without_the_bias(monkeypatch, launches):
     preloaded = set()
-    monkeypatch.setattr(takeover, "preload", lambda variants, _: preloaded.update(variants))
+    monkeypatch.setattr(settle, "preload", lambda variants, _: preloaded.update(variants))
     layer = load()
     for tokens in range(1, 17):
         for bias in None, layer.bias:

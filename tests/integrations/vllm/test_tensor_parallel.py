@@ -1,11 +1,17 @@
-"""Two ranks over gloo, each with its shard of an MLP."""
+"""Two ranks over gloo, each with its shard of an MLP or its own calibration."""
+
+import os
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from rocm_skinny import Tile
+from rocm_skinny.calibration import calibrate
+from rocm_skinny.dispatch.database import database_of
+from tests.clock import Clock
 from tests.integrations.vllm.layers import build, distributed, finish_loading
-from tests.support import small_integers
+from tests.support import DEVICE, small_integers
 
 
 def run_rank(rank, store):
@@ -46,3 +52,29 @@ def run_rank(rank, store):
 @pytest.mark.interpreter
 def test_two_ranks(tmp_path):
     torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)
+
+
+def calibrate_rank(rank, folder):
+    """Each rank has a cache of its own and another favourite. Rank 1 loses at 2 tokens."""
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+
+    os.environ["ROCM_SKINNY_CACHE"] = str(folder / f"cache {rank}")
+    tiles = [Tile("matrix", 16, 1, waves=waves, split=waves) for waves in (1, 2)]
+    clock = Clock(pytest.MonkeyPatch())
+    clock.ours = lambda k, _: (
+        20 if rank == k.problem.tokens - 1 == 1 else 6 - (k.tile == tiles[rank])
+    )
+    calibrate.few_tiles = lambda *_: tiles
+    database_of(DEVICE).exempt = False
+    with distributed(folder / "store", rank, ranks=2):
+        from rocm_skinny.integrations.vllm.op import kinds
+
+        finish_loading(build(ReplicatedLinear, 64, 16, bias=False))
+    assert {entry.tile for entry in database_of(DEVICE).entries()} >= {tiles[rank]}
+    (kind,) = kinds.values()
+    assert kind.tiles == {(tokens, False): tiles[0] for tokens in range(1, 17) if tokens != 2}
+
+
+@pytest.mark.interpreter
+def test_ranks_that_measure_differently_end_with_the_same_tiles(tmp_path):
+    torch.multiprocessing.spawn(calibrate_rank, (tmp_path,), nprocs=2)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rocm_skinny.dispatch.op import linear
+from rocm_skinny.functional import linear
 
 
 def wvSplitK(weight: Tensor, x: Tensor, cu_count: int, bias: Tensor | None = None) -> Tensor:

@@ -1,0 +1,1 @@
+"""Check and race tiles on the user's GPU, so that the kernels run only where they win."""

@@ -1,0 +1,161 @@
+"""Race a model's problems that nothing has measured on this GPU, and remember the outcome."""
+
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from rocm_skinny.calibration.candidates import few_tiles
+from rocm_skinny.calibration.race import Race, Track, on_gpu
+from rocm_skinny.calibration.rivals import Rival
+from rocm_skinny.calibration.scratch import Scratch
+from rocm_skinny.calibration.timer import Timer, TimingError, flush_bytes
+from rocm_skinny.dispatch.database import Database, database_of
+from rocm_skinny.dispatch.plan import Plan, measured_plan, refusal
+from rocm_skinny.dispatch.table import SKINNY_STEPS, WIDE_STEPS, Entry, problems_to_measure
+from rocm_skinny.kernels.launcher import build_failure, prepare
+from rocm_skinny.kernels.problem import Problem
+from rocm_skinny.kernels.tile import Tile
+from rocm_skinny.kernels.variant import Variant
+
+logger = logging.getLogger("rocm_skinny")
+STOCK_WON = "no kernel beat the stock path at any token count"
+_ROTATION_BYTES, _MOST_COPIES = 256 << 20, 16
+_MOST_NOISE = 0.1
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Weights of one shape and layout, and the problems that they will be given."""
+
+    weights: list[Tensor]
+    problems: list[Problem]
+    rival: Rival
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights[0].device
+
+
+def load_problems(problem: Problem, device: torch.device) -> list[Problem]:
+    """A layer's problems: all the skinny ones, and the wider ones that a sweep has won."""
+    database = database_of(device)
+
+    def has_won(wide: Problem) -> bool:
+        return not refusal(wide, database.gpu) and any(
+            entry.problem.shape == wide.shape and entry.wins(["spaced"])
+            for entry in database.suggestions(wide)[:1]
+        )
+
+    wide = filter(has_won, (replace(problem, tokens=tokens) for tokens in WIDE_STEPS))
+    return [*(replace(problem, tokens=tokens) for tokens in SKINNY_STEPS), *wide]
+
+
+def calibrate(layers: Sequence[Layer], show_progress: bool = True) -> bool:
+    """Give the database a plan for each problem, and say if any lacked one. Not in a capture."""
+    raced = False
+    for device in dict.fromkeys(layer.device for layer in layers):
+        database = database_of(device)
+        here = [layer for layer in layers if layer.device == device]
+        if not database.exempt and any(_unraced(x.problems, x.rival, database) for x in here):
+            with database.cache.locked(), on_gpu(device):
+                _calibrate(here, database, show_progress)
+            raced = True
+    return raced
+
+
+def stock_won(layer: Layer) -> bool:
+    """Whether each of the layer's problems was raced, and none won."""
+    database, rival = database_of(layer.device), layer.rival
+    plans = (database.plan(problem, rival.name, rival.modes) for problem in layer.problems)
+    return not (_unraced(layer.problems, rival, database) or any(p and p.tile for p in plans))
+
+
+def tiles_to_race(
+    problems: Iterable[Problem], rival: Rival, database: Database
+) -> dict[Problem, list[Tile]]:
+    return {
+        problem: few_tiles(problem, database) for problem in _unraced(problems, rival, database)
+    }
+
+
+def _unraced(problems: Iterable[Problem], rival: Rival, database: Database) -> list[Problem]:
+    needed = problems_to_measure(p for p in problems if not refusal(p, database.gpu))
+    return [problem for problem in needed if not database.entry(problem, rival.name, rival.modes)]
+
+
+def _calibrate(layers: list[Layer], database: Database, show_progress: bool) -> None:
+    # Asked only now, since another process may have raced them while this one waited for the lock.
+    work = [tiles_to_race(layer.problems, layer.rival, database) for layer in layers]
+    total = sum(map(len, work))
+    title = "rocm_skinny: calibrating"
+    with tqdm(desc=title, total=total, unit="race", disable=not (show_progress and total)) as bar:
+        every = {problem: some for tiles in work for problem, some in tiles.items()}
+        failures = build_tiles(every, database, layers[0].device)
+        for layer, tiles in zip(layers, work, strict=True):
+            spare = (weight for other in layers if other is not layer for weight in other.weights)
+            cause = None
+            try:
+                if tiles:
+                    _race_layer(layer, tiles, spare, database)
+            except (torch.OutOfMemoryError, TimingError) as error:
+                cause = str(error) if isinstance(error, TimingError) else "too little free memory"
+                shape = layer.problems[0].shape
+                logger.warning("rocm_skinny could not calibrate %dx%d: %s", *shape, cause)
+            for problem in _unraced(tiles, layer.rival, database):
+                why = cause or failures.get(problem) or "no tile passed its check"
+                plan = Plan(None, f"not calibrated: {why}")
+                database.setbacks.setdefault((problem, layer.rival.name), plan)
+            bar.update(len(tiles))
+
+
+def build_tiles(
+    tiles: dict[Problem, list[Tile]], database: Database, device: torch.device
+) -> dict[Problem, str]:
+    """Compile all of them at once. Reports the failures, and returns one for each problem."""
+    users: dict[Variant, list[tuple[Problem, Tile]]] = {}
+    for problem, some in tiles.items():
+        for tile in some:
+            if not database.rejects(tile):
+                variant = Variant.of(tile, problem, database.arch)
+                users.setdefault(variant, []).append((problem, tile))
+    prepare(users, device)
+    failures, failed_tiles = dict[Problem, str](), dict[str, set[str]]()
+    for variant, pairs in users.items():
+        if cause := build_failure(variant, device):
+            failures |= {problem: cause for problem, _ in pairs}
+            failed_tiles.setdefault(cause, set()).update(tile.label for _, tile in pairs)
+    for cause, labels in failed_tiles.items():
+        logger.warning("rocm_skinny will not use the tiles %s. %s", sorted(labels), cause)
+    return failures
+
+
+def _race_layer(
+    layer: Layer, tiles: dict[Problem, list[Tile]], spare: Iterable[Tensor], database: Database
+) -> None:
+    scratch, rival = Scratch(layer.device), layer.rival
+    timer = Timer(scratch.ballast(flush_bytes(database.arch), spare))
+    weights = scratch.rotation(layer.weights, _ROTATION_BYTES, _MOST_COPIES)
+    track = Track(weights, scratch, timer, database)
+    for problem, some in tiles.items():
+        race = Race(track, problem)
+        if outcome := race.fastest(some, finalists=2, modes=["mixed"]):
+            entry = Entry(problem, rival.name, outcome.best, race.duels(outcome.best, rival))
+            if entry.wins(rival.modes) or not _disturbed(entry):
+                database.cache.add([entry])
+            else:
+                plan = measured_plan(entry, rival.modes, "a busy GPU or under a profiler")
+                database.setbacks[problem, rival.name] = plan
+
+
+def _disturbed(entry: Entry) -> bool:
+    """Whether a loss may be due to other work on the GPU, or to a tool that slows Python down."""
+    if any(duel.noise > _MOST_NOISE for mode, duel in entry.times.items() if mode != "eager"):
+        return True
+    # From Python 3.12, debuggers and profilers hold one of these slots instead.
+    monitored = hasattr(sys, "monitoring") and any(map(sys.monitoring.get_tool, range(6)))
+    return "eager" in entry.times and bool(monitored or sys.gettrace() or sys.getprofile())

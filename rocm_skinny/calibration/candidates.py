@@ -1,0 +1,85 @@
+"""The tiles to race: a few at load, and the whole grid in a sweep."""
+
+import functools
+import itertools
+from dataclasses import replace
+
+from rocm_skinny.arch import Architecture
+from rocm_skinny.dispatch.database import Database
+from rocm_skinny.dispatch.rules import rule_tile
+from rocm_skinny.kernels.problem import Problem
+from rocm_skinny.kernels.tile import CHUNKS, WAVE_MAX_TOKENS, Tile, fits
+
+_SUGGESTIONS = 2
+_UNROLLS = 1, 2, 4
+# Rows, and (waves, split). AMD's wave body has no LDS to spare for teams of several waves.
+_WAVE_GRID = {
+    "cuda": ((1, 2, 4), ((4, 1), (8, 2), (2, 2), (4, 4), (8, 8), (16, 16))),
+    "hip": ((1, 2, 3, 4, 5), ((1, 1), (4, 1))),
+}
+_MATRIX_ROWS = 2, 4, 8, 16, 32
+_MATRIX_WAVES = 1, 2, 4, 8, 16
+# Of 16 bytes, in a lane. Fewer leave memory idle, and more do not fit the registers.
+_WEIGHT_LOADS_IN_FLIGHT = range(2, 11)
+
+
+def few_tiles(problem: Problem, database: Database) -> list[Tile]:
+    """What has won near this shape, the rule's tile, and its neighbours."""
+    gpu = database.gpu
+    rule = rule_tile(problem, gpu)
+    assert rule
+    suggested = dict.fromkeys(replace(e.tile, prefetch=0) for e in database.suggestions(problem))
+    tiles = list(suggested)[:_SUGGESTIONS]
+    tiles += [rule, *_neighbours(rule, problem, database.arch)]
+    if rule.body == "wave" and problem.tokens > 2:
+        tiles += filter(None, [rule_tile(replace(problem, tokens=WAVE_MAX_TOKENS + 1), gpu)])
+    return [tile for tile in dict.fromkeys(tiles) if fits(tile, problem, database.arch)]
+
+
+def _neighbours(rule: Tile, problem: Problem, arch: Architecture) -> list[Tile]:
+    if rule.body == "wave" and arch.backend == "hip":
+        # x comes through the cache, not LDS. With as many rows as tokens, it is the lesser traffic.
+        rows = max(2, problem.tokens)
+        return [Tile("wave", rows, unroll=2), Tile("wave", rows, unroll=1, chunk=16)]
+    waves = 2 * rule.waves
+    return [replace(rule, rows=2 * rule.rows), replace(rule, waves=waves, split=waves)]
+
+
+def all_tiles(problem: Problem, arch: Architecture) -> list[Tile]:
+    """The valid tiles of the grid, but for those whose step is over twice the row's length."""
+    longest_step = max(1024, 2 * problem.in_features)
+    grid = _grid(problem.tokens, problem.vectorised, arch)
+    return [tile for tile in grid if tile.step(arch) <= longest_step]
+
+
+@functools.cache
+def _grid(tokens: int, vectorised: bool, arch: Architecture) -> list[Tile]:
+    rows, programs = _WAVE_GRID["hip" if arch.backend == "hip" else "cuda"]
+    chunks = CHUNKS if vectorised else CHUNKS[:1]
+    tiles = [
+        Tile("wave", *sizes, *program)
+        for *sizes, program in itertools.product(rows, _UNROLLS, chunks, programs)
+    ]
+    tiles += [
+        Tile("matrix", *sizes, *[waves] * 2)
+        for *sizes, waves in itertools.product(_MATRIX_ROWS, _UNROLLS, chunks, _MATRIX_WAVES)
+    ]
+    problem = Problem(tokens, 1, 1)
+    return [
+        tile
+        for tile in tiles
+        if fits(tile, problem, arch)
+        and tile.loads_in_flight(arch) in _WEIGHT_LOADS_IN_FLIGHT
+        and not _mostly_reads_x(tile, tokens)
+        and not _wastes_matrix_cores(tile, tokens)
+    ]
+
+
+def _mostly_reads_x(tile: Tile, tokens: int) -> bool:
+    """A team reads all of x for its few rows. At best, that runs a few times as fast as memory."""
+    return tokens > (4 if tile.body == "matrix" else 2) * tile.rows
+
+
+def _wastes_matrix_cores(tile: Tile, tokens: int) -> bool:
+    """Strands multiply the sums that a wave holds, and only like pairs of them are kept."""
+    return tile.body == "matrix" and tile.vectors > 1 and tokens * tile.vectors > 32

@@ -1,0 +1,162 @@
+"""Where the tiles of one layer are checked and timed."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from rocm_skinny.calibration.rivals import Rival
+from rocm_skinny.calibration.scratch import Scratch, row_bytes
+from rocm_skinny.calibration.timer import Arm, Timer, duel
+from rocm_skinny.dispatch.database import Database
+from rocm_skinny.dispatch.operands import describe
+from rocm_skinny.dispatch.route import Router
+from rocm_skinny.dispatch.table import Duel, Mode
+from rocm_skinny.kernels.launcher import Launch, build_failure, spills
+from rocm_skinny.kernels.problem import VECTOR_ELEMENTS, Problem
+from rocm_skinny.kernels.reference import Reference
+from rocm_skinny.kernels.tile import Tile
+from rocm_skinny.kernels.variant import Variant
+
+# The weight on which results are checked. A layer's own may hold zeros or NaN.
+_SAMPLE_BYTES = 8 << 20
+_PREFETCH_MIB = 0, 2, 4, 8
+_HEAT_ROUNDS, _FINAL_ROUNDS, _DUEL_ROUNDS = 2, 3, 7
+_HEAT_COPIES = 8
+# In a queue, dependent launch skips a gap between kernels that a graph closes for the library too.
+# Measured on an H100 as 1 to 2 us.
+_LAUNCH_GAP_US = 1.4
+
+
+@contextlib.contextmanager
+def on_gpu(device: torch.device) -> Iterator[None]:
+    """Measure on `device` with plain tensors, whatever the caller's modes, and free the scratch."""
+    index = device.index if device.type == "cuda" else -1
+    with torch.cuda.device(index), torch.inference_mode(False), torch.no_grad():
+        with torch.autocast(device.type, enabled=False):
+            yield
+        torch.cuda.empty_cache()
+
+
+class Track:
+    """One layer's rotating weights. The races of its token counts share them."""
+
+    def __init__(
+        self, weights: list[Tensor], scratch: Scratch, timer: Timer, database: Database
+    ) -> None:
+        self.weights, self.scratch, self.timer, self.database = weights, scratch, timer, database
+        # An odd count of rows leaves every tile a ragged last program.
+        rows = min(len(weights[0]), _SAMPLE_BYTES // row_bytes(weights[0]) | 1)
+        self.sample = scratch.like(weights[0], rows)
+        self.proven: set[Variant] = set()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The fastest correct tile, and each tile's microseconds in the first round."""
+
+    best: Tile
+    heats: dict[Tile, float]
+
+
+class Race:
+    """One problem on a track."""
+
+    def __init__(self, track: Track, problem: Problem) -> None:
+        self._track, self._database, scratch = track, track.database, track.scratch
+        self._arch, dtype = self._database.arch, track.weights[0].dtype
+        # Where the weight alone could be read in vectors, it was x that could not.
+        offset = int(not problem.vectorised and problem.in_features % VECTOR_ELEMENTS == 0)
+        self.x = scratch.random(problem.tokens, problem.in_features, dtype, offset=offset)
+        self.bias = scratch.random(1, problem.out_features, dtype)[0] if problem.has_bias else None
+        self._problem, self._strides = describe(self.x, track.weights[0], self.bias)
+        self._out = self.x.new_empty(problem.tokens, problem.out_features)
+        sample_bias = None if self.bias is None else self.bias[: len(track.sample)]
+        self._sample = self.x, track.sample, sample_bias
+        self._reference = Reference(*self._sample)
+
+    def fastest(
+        self, tiles: Iterable[Tile], finalists: int, modes: Sequence[Mode | Literal["mixed"]]
+    ) -> Outcome | None:
+        """The best few go on to a final in `modes`. None if no tile is usable."""
+        if not (tiles := [tile for tile in tiles if self.admits(tile)]):
+            return None
+        budgets = self._prefetch_budgets()
+        arms = [self.arm(replace(tile, prefetch=budgets[:2][-1])) for tile in tiles]
+        copies = min(_HEAT_COPIES, len(self._track.weights))
+        timings = self._track.timer.race(arms, copies, "mixed", _HEAT_ROUNDS)
+        heats = {tile: timing.us for tile, timing in zip(tiles, timings, strict=True)}
+        leaders = sorted(heats, key=heats.__getitem__)[:finalists]
+        final = [replace(tile, prefetch=budget) for tile in leaders for budget in budgets]
+        times = self.mean_times([self.arm(tile) for tile in final], modes, _FINAL_ROUNDS)
+        ranked = (tile for _, tile in sorted(zip(times, final, strict=True)))
+        best = next((tile for tile in ranked if self._is_right(tile)), None)
+        return Outcome(best, heats) if best else None
+
+    def duels(self, tile: Tile, rival: Rival) -> dict[Mode, Duel]:
+        """Timed afresh, since a winner's earlier times are partly luck."""
+        x, weights, bias, router = self.x, self._track.weights, self.bias, Router(lambda *_: tile)
+        arms: list[Arm] = [
+            lambda index: rival.ours(router, x, weights[index], bias),
+            lambda index: rival.stock(x, weights[index], bias),
+        ]
+        race = self._track.timer.race
+        times = {mode: duel(*race(arms, len(weights), mode, _DUEL_ROUNDS)) for mode in rival.modes}
+        if self._arch.dependent_launch and "spaced" not in times:
+            times["queued"] = structs.replace(times["queued"], head_start_us=_LAUNCH_GAP_US)
+        return times
+
+    def mean_times(
+        self, arms: Sequence[Arm], modes: Sequence[Mode | Literal["mixed"]], rounds: int
+    ) -> list[float]:
+        copies = len(self._track.weights)
+        by_mode = [self._track.timer.race(arms, copies, mode, rounds) for mode in modes]
+        return [sum(t.us for t in timings) / len(modes) for timings in zip(*by_mode, strict=True)]
+
+    def arm(self, tile: Tile) -> Arm:
+        launch = Launch(tile, self._problem, self._strides, self.x.device)
+        x, weights, bias, out = self.x, self._track.weights, self.bias, self._out
+        return lambda index: launch(x, weights[index], bias, out)
+
+    def admits(self, tile: Tile) -> bool:
+        """Whether the tile was built, keeps to its registers and is right."""
+        variant, device = Variant.of(tile, self._problem, self._arch), self.x.device
+        if self._database.rejects(tile) or build_failure(variant, device):
+            return False
+        if variant not in self._track.proven:
+            if spills(variant, device) or not self._is_right(tile):
+                return False
+            self._track.proven.add(variant)
+        return True
+
+    def _is_right(self, tile: Tile) -> bool:
+        """Also runs it on every copy, so that a tile that faults does so while it is watched."""
+        if self._database.rejects(tile):
+            return False
+        out = self.x.new_full((len(self.x), len(self._track.sample)), torch.nan)
+        launch = Launch(tile, *describe(*self._sample), self.x.device)
+        arm = self.arm(tile)
+        with self._database.cache.watching(tile):
+            for index in range(len(self._track.weights)):
+                arm(index)
+            launch(*self._sample, out)
+            out[0, 0].item()  # waits for the kernels
+        ratio = self._reference.error_ratio(out)
+        if not ratio <= 1:
+            tokens, (rows, columns) = len(self.x), self._problem.shape
+            self._database.reject(
+                tile,
+                f"wrong for {tokens} tokens on {rows}x{columns} in {self._problem.dtype}, "
+                f"at {ratio:.3g} times the error allowed",
+            )
+        return ratio <= 1
+
+    def _prefetch_budgets(self) -> list[int]:
+        if not (self._arch.dependent_launch and self._problem.vectorised):
+            return [0]
+        # Budgets beyond the first that covers the whole weight are the same launch.
+        return [mib for mib in _PREFETCH_MIB if mib <= 2 or mib << 19 < self._problem.weight_bytes]

@@ -1,0 +1,62 @@
+"""The stock paths that a kernel has to beat."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rocm_skinny.dispatch.route import Router
+from rocm_skinny.dispatch.table import Mode
+
+# A layer that Python calls has to hold its own on the GPU and on the host.
+EAGER_MODES: tuple[Mode, ...] = "queued", "eager"
+GRAPH_MODES: tuple[Mode, ...] = ("spaced",)
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A stock path, the modes that the layer will run in, and our own way in from Python."""
+
+    name: str
+    modes: tuple[Mode, ...]
+    stock: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear
+    ours: Callable[[Router, Tensor, Tensor, Tensor | None], Tensor | None] = Router.try_kernel
+
+
+def torch_rival(modes: tuple[Mode, ...] = EAGER_MODES) -> Rival:
+    return Rival(active_library(), modes)
+
+
+def active_library() -> str:
+    """What F.linear calls, by the name that `preferred_blas_library` takes."""
+    name = str(torch.backends.cuda.preferred_blas_library()).rpartition(".")[2].lower()
+    if not torch.version.hip:
+        return name
+    tuned = torch.cuda.is_initialized() and torch.cuda.tunable.is_enabled()
+    return "tunableop" if tuned else name.replace("cublas", "hipblas")
+
+
+def libraries() -> list[str]:
+    """Those that this build of torch can use on this GPU."""
+    usable: list[str] = []
+    for name in ("hipblas", "hipblaslt", "ck") if torch.version.hip else ("cublas", "cublaslt"):
+        # torch refuses a library that it lacks, or falls back to another.
+        with contextlib.suppress(RuntimeError), using(name):
+            usable += [name] if active_library() == name else []
+    return usable
+
+
+@contextlib.contextmanager
+def using(library: str) -> Iterator[None]:
+    before = torch.backends.cuda.preferred_blas_library()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the switch is experimental
+        try:
+            torch.backends.cuda.preferred_blas_library(library)
+            yield
+        finally:
+            torch.backends.cuda.preferred_blas_library(before)

@@ -1,0 +1,121 @@
+"""`rocm-skinny tune`"""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rocm_skinny.cli import inputs
+from rocm_skinny.cli.inputs import Dtype, Models, Ranks, Shapes
+from rocm_skinny.cli.tables import print_libraries, print_table
+from rocm_skinny.dispatch.plan import refusal
+from rocm_skinny.dispatch.table import GRAPH_TIMES, STEPS, Entry, problems_to_measure
+from rocm_skinny.kernels.problem import MAX_TOKENS
+from rocm_skinny.kernels.tile import WAVE_MAX_TOKENS
+from rocm_skinny.tuning import summary
+from rocm_skinny.tuning.workload import Workload
+
+
+def tune(
+    models: Annotated[
+        list[str] | None, typer.Argument(help="As --model.", show_default=False)
+    ] = None,
+    model: Models = None,
+    shape: Shapes = None,
+    tensor_parallel: Ranks = 1,
+    tokens: Annotated[
+        list[str] | None, typer.Option(help="Token counts.", show_default=f"1 to {MAX_TOKENS}")
+    ] = None,
+    dtype: Dtype = Dtype.bfloat16,
+    padding: Annotated[
+        list[str] | None, typer.Option(help=inputs.PADDING_HELP, show_default="0")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            help="The file to write. What it already holds is kept and not timed again.",
+            show_default="ARCH-GPU.json",
+        ),
+    ] = None,
+) -> None:
+    """Sweep every tile, use the winners from now on, and write a file that you can contribute."""
+    counts = list(STEPS)
+    if tokens:
+        counts = inputs.parse_numbers(tokens, "--tokens", range(1, MAX_TOKENS + 1))
+    names = [*(models or []), *(model or [])]
+    workloads = inputs.parse_workloads(names, shape or [], tensor_parallel)
+    problems = problems_to_measure(inputs.problems_of(workloads, counts, dtype, padding or ["0"]))
+    inputs.check_writable(output)
+    device = inputs.measuring_device("tune")
+    import torch
+
+    from rocm_skinny.calibration.timer import TimingError
+    from rocm_skinny.dispatch.database import database_of
+    from rocm_skinny.tuning.tune import tune as sweep
+
+    database = database_of(device)
+    path = output or Path(f"{database.stamp.slug}.json")
+    problems = [problem for problem in problems if not refusal(problem, database.gpu)]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with inputs.failing_on(OSError, TimingError, torch.OutOfMemoryError):
+            entries = sweep(problems, device, path)
+    except KeyboardInterrupt:
+        inputs.fail(f"interrupted. {path} has what was measured; the same command goes on from it")
+    if not entries:
+        inputs.fail("no tile could be timed; `rocm-skinny doctor` tells why")
+    typer.echo(database.stamp)
+    print_sweep(entries, workloads)
+    typer.echo(f"\nWrote {path}, and the winners to the cache in {database.cache.path.parent}")
+    if missed := len(problems) - len(entries):
+        inputs.fail(f"{missed} of {len(problems)} problems had no usable tile")
+
+
+def print_sweep(entries: list[Entry], workloads: list[Workload]) -> None:
+    by_tokens = {
+        tokens: [entry for entry in entries if entry.problem.tokens == tokens]
+        for tokens in sorted({entry.problem.tokens for entry in entries})
+    }
+    print_table(
+        "The best tile's speed-up, as geometric mean (range), and the shipped plan's share of it",
+        ["tokens", "over the default tile", "over stock", "won", "shipped plan"],
+        (
+            [
+                tokens,
+                summary.over_default(some),
+                summary.over_stock(some),
+                f"{sum(entry.wins(GRAPH_TIMES) for entry in some)} of {len(some)}",
+                f"{summary.shipped_share(some):.1%}",
+            ]
+            for tokens, some in [*by_tokens.items(), ("all", entries)]
+        ),
+    )
+    padding = entries[0].problem.padding
+    print_table(
+        "Microseconds a step, with each shape weighted by its calls",
+        ["model", "tokens", "stock", "default", "shipped", "tuned"],
+        (
+            [workload.name, tokens, *(f"{us:.1f}" for us in times.values())]
+            for workload in workloads
+            for tokens, some in by_tokens.items()
+            if (times := summary.step_times(workload, _padded_by(padding, some)))
+        ),
+    )
+    few = [entry for entry in entries if entry.problem.tokens <= WAVE_MAX_TOKENS]
+    groups = {str(tokens): some for tokens, some in by_tokens.items()}
+    print_table(
+        "The one tile that does best over all shapes, and its mean share of each shape's best",
+        ["tokens", "body rows unroll chunk waves split prefetch", "share"],
+        (
+            [tokens, best[0], f"{best[1]:.1%}"]
+            for tokens, some in (groups | {f"1-{WAVE_MAX_TOKENS}": few}).items()
+            if some and (best := summary.best_single_tile(some))
+        ),
+    )
+    active = entries[0].rival
+    print_libraries(summary.library_speedups((entry.others for entry in entries), active), active)
+
+
+def _padded_by(padding: int, entries: list[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.problem.padding == padding]

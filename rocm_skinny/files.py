@@ -1,0 +1,73 @@
+"""Read JSON files into checked types, and write them whole or not at all."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+MAX_BYTES = 64 << 20
+_Type = TypeVar("_Type")
+
+
+class FileError(ValueError):
+    """A file cannot be used. The message names it and, where there is one, the field."""
+
+    def __init__(self, source: object, cause: object) -> None:
+        super().__init__(source, cause)
+
+    def __str__(self) -> str:
+        return "{}: {}".format(*self.args)
+
+
+def read_json(path: Path, kind: type[_Type]) -> _Type:
+    try:
+        with path.open("rb") as file:
+            return parse_json(file.read(MAX_BYTES + 1), kind, path)
+    except OSError as error:
+        raise FileError(path, error.strerror) from error
+
+
+def parse_json(data: bytes, kind: type[_Type], source: object) -> _Type:
+    if len(data) > MAX_BYTES:
+        raise FileError(source, f"larger than the limit of {MAX_BYTES >> 20} MiB")
+    try:
+        value = json.loads(data)  # unlike msgspec, it takes byte-order marks and UTF-16
+    except (ValueError, RecursionError) as error:
+        raise FileError(source, f"not valid JSON: {error}") from error
+    return convert(value, kind, source)
+
+
+def convert(value: Any, kind: type[_Type], source: object) -> _Type:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise FileError(source, error) from error
+
+
+def format_json(record: msgspec.Struct) -> str:
+    """One item of each list to a line, so that a change reads as a diff."""
+
+    def text(value: object) -> str:
+        if isinstance(value, list) and value:
+            return "[\n" + ",\n".join(map(json.dumps, value)) + "\n]"
+        return json.dumps(value)
+
+    fields = (f'"{name}": {text(value)}' for name, value in msgspec.to_builtins(record).items())
+    return "{\n" + ",\n".join(fields) + "\n}\n"
+
+
+def write_json(path: Path, record: msgspec.Struct) -> None:
+    """A reader, or a start after a kill, finds the old file or the new one."""
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
+    try:
+        with draft.open("x") as file:
+            file.write(format_json(record))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

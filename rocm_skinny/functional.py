@@ -1,0 +1,177 @@
+"""`linear` and `explain`, and the opaque torch op that keeps the choice out of compiled graphs.
+
+A traced `if tokens <= 16` would be frozen at the token count of the trace.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from rocm_skinny import settings
+from rocm_skinny.calibration.calibrate import Layer, calibrate
+from rocm_skinny.calibration.rivals import torch_rival
+from rocm_skinny.dispatch.database import database_of
+from rocm_skinny.dispatch.operands import Unsupported, describe
+from rocm_skinny.dispatch.plan import Plan, expected_plan, refusal
+from rocm_skinny.dispatch.route import KERNEL_DTYPES, PLAIN_TENSORS, Router, Undecided, needs_torch
+from rocm_skinny.kernels.launcher import build_failure, gpu_of
+from rocm_skinny.kernels.problem import MAX_TOKENS, SKINNY_TOKENS, Problem
+from rocm_skinny.kernels.tile import Tile
+from rocm_skinny.kernels.variant import Variant
+from rocm_skinny.torch_internals import (
+    constant_when_compiled,
+    only_default_device_mode,
+    operators_intercepted,
+    transforms_active,
+)
+
+# A program whose shapes keep changing would otherwise spend all its time in races.
+_MOST_FIRST_CALL_RACES = 256
+_first_call_races = 0
+_library = torch.library.Library("rocm_skinny", "FRAGMENT")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, through a skinny kernel where that is measured to win."""
+    if is_compiling():
+        if _may_take_kernel(x, weight, bias):
+            return torch.ops.rocm_skinny.linear(x, weight, bias)
+    elif (out := router.try_kernel(x, weight, bias)) is not None:
+        return out
+    return F.linear(x, weight, bias)
+
+
+def explain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Plan:
+    """The plan that `linear` would follow for these operands, here and now. Runs nothing."""
+    plan = _plan_or_problem(x, weight, bias)
+    if isinstance(plan, Plan):
+        return plan
+    if _capturing(x):
+        return Plan(None, "not yet raced against the stock path, which cannot be done in a capture")
+    expected = expected_plan(plan, database_of(x.device).gpu)
+    return Plan(expected.tile, f"{expected.reason}; the first call will race it here")
+
+
+def raceable_problem(weight: Tensor, bias: Tensor | None) -> Problem | None:
+    """A layer's problem at one token, if a kernel could take it and a race can run now."""
+    if type(weight) not in PLAIN_TENSORS or weight.layout != torch.strided or weight.dim() != 2:
+        return None
+    problem = _problem(weight[:1], weight, bias)
+    return None if isinstance(problem, str) or _capturing(weight) else problem
+
+
+def _problem(x: Tensor, weight: Tensor, bias: Tensor | None) -> Problem | str:
+    """The problem, or why no kernel can take the call."""
+    if reason := needs_torch(x, weight, bias):
+        return reason
+    if operators_intercepted() or not only_default_device_mode():
+        return "a torch mode, transform or tracer has to see the call"
+    if not settings.enabled():
+        return f"switched off by {settings.SWITCH}"
+    gpu = gpu_of(x.device)
+    if gpu is None:
+        return f"x is on {x.device}, not on a GPU"
+    try:
+        problem, _ = describe(x, weight, bias)
+    except Unsupported as unsupported:
+        return str(unsupported)
+    return refusal(problem, gpu) or problem
+
+
+def _plan_or_problem(x: Tensor, weight: Tensor, bias: Tensor | None) -> Plan | Problem:
+    """The plan, or the problem that has to be raced first."""
+    problem = _problem(x, weight, bias)
+    if isinstance(problem, str):
+        return Plan(None, problem)
+    database, rival = database_of(x.device), torch_rival()
+    plan = database.plan(problem, rival.name, rival.modes)
+    if plan is None and _first_call_races >= _MOST_FIRST_CALL_RACES:
+        return Plan(None, f"this process has raced its {_MOST_FIRST_CALL_RACES} first calls")
+    if plan and plan.tile:
+        failure = build_failure(Variant.of(plan.tile, problem, database.arch), x.device)
+        return Plan(None, failure) if failure else plan
+    return plan or problem
+
+
+def _choose(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tile | None:
+    global _first_call_races
+    plan = _plan_or_problem(x, weight, bias)
+    if isinstance(plan, Problem):
+        if _capturing(x):
+            raise Undecided
+        calibrate([Layer([weight.detach()], [plan], torch_rival())], show_progress=False)
+        _first_call_races += 1
+        plan = _plan_or_problem(x, weight, bias)
+    return plan.tile if isinstance(plan, Plan) else None
+
+
+def _capturing(x: Tensor) -> bool:
+    if not x.is_cuda:
+        return False
+    # A race synchronises, which would also break a capture on the current device.
+    elsewhere = torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(x.device):
+        return elsewhere or torch.cuda.is_current_stream_capturing()
+
+
+router = Router(_choose)
+
+
+def _may_take_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """False where the trace already rules a kernel out, so that the compiler keeps the matmul."""
+    # Imported here because it loads SymPy, which a compiler has loaded anyway.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    if (
+        needs_torch(x, weight, bias)
+        or transforms_active()  # the op has no derivative
+        or not only_default_device_mode()
+        or not _has_kernels(x.device)
+        or x.dtype not in KERNEL_DTYPES
+        or x.dim() == 0
+        or weight.dim() != 2
+        or statically_known_true(x.numel() > MAX_TOKENS * x.shape[-1])
+    ):
+        return False
+    if not statically_known_true(x.numel() > SKINNY_TOKENS * x.shape[-1]):
+        return True
+    for tokens, out_features, in_features in _wide_wins(x.device):
+        if (
+            statically_known_true(weight.shape[0] == out_features)
+            and statically_known_true(weight.shape[1] == in_features)
+            and statically_known_true(x.numel() <= tokens * in_features)
+        ):
+            return True
+    return False
+
+
+@constant_when_compiled
+def _has_kernels(device: torch.device) -> bool:
+    gpu = gpu_of(device)
+    return settings.enabled() and gpu is not None and gpu.refusal is None
+
+
+@constant_when_compiled
+def _wide_wins(device: torch.device) -> tuple[tuple[int, ...], ...]:
+    """(tokens, out_features, in_features) of the wins above the skinny range."""
+    modes = torch_rival().modes
+    wide = (e for e in database_of(device).entries() if e.problem.tokens > SKINNY_TOKENS)
+    return tuple(
+        (e.problem.tokens, *e.problem.shape) for e in wide if e.covers(modes) and e.wins(modes)
+    )
+
+
+def _run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = router.try_kernel(x, weight, bias)
+    return _stock(x, weight, bias) if out is None else out
+
+
+def _stock(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Contiguous like a kernel's output, since the compiler is promised one layout."""
+    return F.linear(x, weight, bias).contiguous()
+
+
+_library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+_library.impl("linear", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("rocm_skinny::linear", _stock, lib=_library)

@@ -1,0 +1,101 @@
+"""What equal layers share: vLLM's own dispatch for them, and their tiles."""
+
+import dataclasses
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from rocm_skinny.calibration.rivals import EAGER_MODES, GRAPH_MODES, Rival, active_library
+from rocm_skinny.dispatch.operands import Unsupported, describe
+from rocm_skinny.dispatch.route import Router
+from rocm_skinny.integrations.vllm import internals
+from rocm_skinny.kernels.launcher import gpu_of
+from rocm_skinny.kernels.problem import Problem
+from rocm_skinny.kernels.tile import Tile
+from rocm_skinny.torch_internals import is_custom_operator
+
+# (tokens, has_bias) -> the tile. Other calls take the stock path.
+Tiles = dict[tuple[int, bool], Tile]
+
+
+class Kind:
+    """Keeps no layer and no weight alive."""
+
+    def __init__(self, layer: Any, problem: Problem) -> None:
+        self.problem, self.method = problem, layer.quant_method
+        # Whether the bias reaches `apply` depends on the rank and on the caller.
+        self.biases = (False, True) if getattr(layer, "bias", None) is not None else (False,)
+        # The stock dispatch is steered by flags on the layer, and on the CPU by a function.
+        self._steering = {name: v for name, v in vars(layer).items() if isinstance(v, bool)}
+        self._steering["cpu_linear"] = F.linear  # type: ignore[assignment]
+        in_graphs = isinstance(layer, internals.LinearBase) and internals.captures_graphs()
+        modes = GRAPH_MODES if in_graphs else EAGER_MODES
+        self.rival = Rival(self._rival_name(layer.weight.data), modes, self.stock, try_kernel)
+        self.name = (
+            f"{type(self.method).__name__} {problem.out_features}x{problem.in_features}"
+            f"+{problem.padding} {problem.dtype} vectorised={problem.vectorised} "
+            f"bias={self.biases[-1]} {self.rival.name} {modes[-1]}"
+        )
+        self.why_stock = ""
+        self.use({})
+
+    def use(self, tiles: Tiles) -> None:
+        self.tiles = tiles
+        self.router = Router(self._choose, max((tokens for tokens, _ in tiles), default=0))
+
+    def problem_at(self, tokens: int, has_bias: bool) -> Problem:
+        return dataclasses.replace(self.problem, tokens=tokens, has_bias=has_bias)
+
+    def stock(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        stand_in = SimpleNamespace(weight=weight, **self._steering)
+        return type(self.method).apply(self.method, stand_in, x, bias)
+
+    def _choose(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tile | None:
+        """Only what was checked and compiled at load: nothing is raced while serving."""
+        try:
+            given, _ = describe(x, weight, bias)
+        except Unsupported:
+            return None
+        same = all(
+            getattr(given, field) == getattr(self.problem, field)
+            for field in ("shape", "dtype", "vectorised")
+        )
+        on_gpu = gpu_of(x.device) is not None
+        return self.tiles.get((given.tokens, given.has_bias)) if same and on_gpu else None
+
+    def _rival_name(self, weight: Tensor) -> str:
+        """Where vLLM only calls F.linear, torch's library, so that its measurements serve both."""
+        with _MatmulSpy() as spy:
+            self.stock(weight[:1], weight, None)
+        if spy.calls == [F.linear]:
+            return active_library()
+        aiter = " with AITER" * bool(internals.envs.VLLM_ROCM_USE_AITER)
+        return f"vLLM {internals.version}{aiter} on {active_library()}"
+
+
+def try_kernel(router: Router, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    if x.numel() > router.most_tokens * x.shape[-1]:  # spares prefill the time that `data` takes
+        return None
+    # vLLM's parameter classes add only loading logic, and `data` is the plain tensor.
+    return router.try_kernel(x, weight.data, bias)
+
+
+class _MatmulSpy(TorchFunctionMode):
+    """Notes the calls to F.linear and to custom operators, and runs neither."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[object] = []
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is F.linear or is_custom_operator(function):
+            self.calls.append(function)
+            return torch.empty(0)
+        return function(*args, **kwargs or {})

@@ -1,0 +1,101 @@
+"""Sweep the whole grid of tiles, and keep each problem's outcome as soon as it is known."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from rocm_skinny.calibration.calibrate import build_tiles
+from rocm_skinny.calibration.candidates import all_tiles
+from rocm_skinny.calibration.race import Race, Track, on_gpu
+from rocm_skinny.calibration.rivals import torch_rival
+from rocm_skinny.dispatch.database import Database, database_of
+from rocm_skinny.dispatch.plan import expected_plan
+from rocm_skinny.dispatch.rules import rule_tile
+from rocm_skinny.dispatch.table import GRAPH_TIMES, Entry, Table, read_table
+from rocm_skinny.files import FileError, write_json
+from rocm_skinny.kernels.problem import Problem
+from rocm_skinny.kernels.tile import Tile
+from rocm_skinny.tuning.rig import Rig, library_arms
+from rocm_skinny.tuning.summary import BEST, DEFAULT, SHIPPED
+
+_FINALISTS, _ROUNDS, _COPIES = 4, 3, 24
+# Writing a large file after every layer would take longer than the races.
+_SAVE_SECONDS = 10
+
+
+def open_sweep(path: Path, database: Database) -> Table:
+    """What an earlier run left in `path`. Raises FileError sooner than overwrite anything else."""
+    if not path.exists():
+        return Table.empty(database.stamp)
+    table = read_table(path)
+    if table.stamp != database.stamp:
+        raise FileError(path, f"made for {table.stamp}, not {database.stamp}; name another file")
+    return table
+
+
+def tune(problems: Sequence[Problem], device: torch.device, path: Path) -> list[Entry]:
+    """Race the problems that `path` lacks. Saves there and in the cache, also if interrupted."""
+    database, rival = database_of(device), torch_rival().name
+    table = open_sweep(path, database)
+    swept = {e.problem: e for e in table.entries if e.rival == rival and e.heats}
+    tiles = {problem: _tiles(problem, database) for problem in problems if problem not in swept}
+
+    def save() -> None:
+        with database.cache.locked():
+            database.cache.add(entry.without_detail() for entry in swept.values())
+        write_json(path, table.plus(swept.values(), database.cache.table.rejected))
+
+    save()  # a file that cannot be written is better found now
+    try:
+        with on_gpu(device), tqdm(desc="Compiling", total=len(tiles), unit="problem") as bar:
+            build_tiles(tiles, database, device)
+            bar.set_description("Timing")
+            rig, saved_at = Rig(device), time.monotonic()
+            for layer, alike in itertools.groupby(
+                tiles, lambda p: dataclasses.replace(p, tokens=1)
+            ):
+                with database.cache.locked():
+                    track = Track(rig.weights(layer, _COPIES), rig.scratch, rig.timer, database)
+                    for problem in alike:
+                        if entry := _sweep(Race(track, problem), problem, tiles[problem], track):
+                            swept[problem] = entry
+                        bar.update()
+                    del track
+                if time.monotonic() - saved_at > _SAVE_SECONDS:
+                    save()
+                    saved_at = time.monotonic()
+    finally:
+        save()
+    return [swept[problem] for problem in problems if problem in swept]
+
+
+def _plans(problem: Problem, database: Database) -> dict[str, Tile | None]:
+    return {
+        DEFAULT: rule_tile(problem, database.gpu),
+        SHIPPED: expected_plan(problem, database.gpu).tile,
+    }
+
+
+def _tiles(problem: Problem, database: Database) -> list[Tile]:
+    planned = filter(None, _plans(problem, database).values())
+    bare = (dataclasses.replace(tile, prefetch=0) for tile in planned)
+    return list(dict.fromkeys([*bare, *all_tiles(problem, database.arch)]))
+
+
+def _sweep(race: Race, problem: Problem, tiles: list[Tile], track: Track) -> Entry | None:
+    outcome = race.fastest(tiles, _FINALISTS, GRAPH_TIMES)
+    if outcome is None:
+        return None
+    rival = torch_rival(("chained", "spaced", "queued", "eager"))
+    plans = {BEST: outcome.best} | _plans(problem, track.database)
+    arms = library_arms(race.x, track.weights, race.bias)
+    arms |= {name: race.arm(tile) for name, tile in plans.items() if tile and race.admits(tile)}
+    times = race.mean_times(list(arms.values()), GRAPH_TIMES, _ROUNDS)
+    others = {name: round(us, 3) for name, us in zip(arms, times, strict=True)}
+    heats = {tile.label: round(us, 2) for tile, us in sorted(outcome.heats.items())}
+    return Entry(problem, rival.name, outcome.best, race.duels(outcome.best, rival), others, heats)
