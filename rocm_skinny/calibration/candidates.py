@@ -10,7 +10,8 @@ from rocm_skinny.dispatch.rules import rule_tile
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import CHUNKS, WAVE_MAX_TOKENS, Tile, fits
 
-_SUGGESTIONS = 2
+# On an H100, the best of this many comes within 1% of a full sweep.
+_SUGGESTIONS = 4
 _UNROLLS = 1, 2, 4
 # Rows, and (waves, split). AMD's wave body has no LDS to spare for teams of several waves.
 _WAVE_GRID = {
@@ -24,13 +25,15 @@ _WEIGHT_LOADS_IN_FLIGHT = range(2, 11)
 
 
 def few_tiles(problem: Problem, database: Database) -> list[Tile]:
-    """What has won near this shape, the rule's tile, and its neighbours."""
-    gpu = database.gpu
+    """What has won on or near this shape, the rule's tile, and else that tile's neighbours."""
+    gpu, suggestions = database.gpu, database.suggestions(problem)
     rule = rule_tile(problem, gpu)
     assert rule
-    suggested = dict.fromkeys(replace(e.tile, prefetch=0) for e in database.suggestions(problem))
-    tiles = list(suggested)[:_SUGGESTIONS]
-    tiles += [rule, *_neighbours(rule, problem, database.arch)]
+    suggested = list(dict.fromkeys(replace(entry.tile, prefetch=0) for entry in suggestions))
+    swept = bool(suggestions) and suggestions[0].problem.shape == problem.shape
+    tiles = [*suggested[: 1 if swept else _SUGGESTIONS], rule]
+    if len(tiles) <= _SUGGESTIONS:
+        tiles += _neighbours(rule, problem, database.arch)
     if rule.body == "wave" and problem.tokens > 2:
         tiles += filter(None, [rule_tile(replace(problem, tokens=WAVE_MAX_TOKENS + 1), gpu)])
     return [tile for tile in dict.fromkeys(tiles) if fits(tile, problem, database.arch)]

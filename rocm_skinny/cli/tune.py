@@ -83,7 +83,7 @@ def print_sweep(entries: list[Entry], workloads: list[Workload]) -> None:
         (
             [
                 tokens,
-                summary.over_default(some),
+                summary.over_default(some) or "",
                 summary.over_stock(some),
                 f"{sum(entry.wins(GRAPH_TIMES) for entry in some)} of {len(some)}",
                 f"{summary.shipped_share(some):.1%}",

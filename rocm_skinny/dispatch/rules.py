@@ -13,7 +13,10 @@ def rule_tile(problem: Problem, gpu: Gpu) -> Tile | None:
     if arch.backend == "interpreter":
         return _interpreter_tile(problem, arch)
     if problem.tokens > SKINNY_TOKENS:
-        return Tile("matrix", rows=16, unroll=1, waves=4, split=4) if arch.matrix_side else None
+        unroll = 2 if problem.tokens <= 32 and problem.vectorised else 1
+        return (
+            Tile("matrix", rows=16, unroll=unroll, waves=8, split=8) if arch.matrix_side else None
+        )
     if arch.backend == "cuda":
         return _nvidia_tile(problem, arch)
     if problem.tokens <= WAVE_MAX_TOKENS:

@@ -37,8 +37,10 @@ def tuned_time(entry: Entry) -> float:
     return time_of(entry, BEST if entry.wins(GRAPH_TIMES) else entry.rival)
 
 
-def over_default(entries: Sequence[Entry]) -> Spread:
-    return Spread.of(time_of(entry, DEFAULT) / time_of(entry, BEST) for entry in entries)
+def over_default(entries: Sequence[Entry]) -> Spread | None:
+    """Leaves out the entries whose default tile was not usable."""
+    ratios = [e.others[DEFAULT] / e.others[BEST] for e in entries if DEFAULT in e.others]
+    return Spread.of(ratios) if ratios else None
 
 
 def over_stock(entries: Sequence[Entry]) -> Spread:
