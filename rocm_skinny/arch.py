@@ -34,6 +34,7 @@ class Gpu:
     compute_units: int
     # The release that will compile for it; None when planning for another machine.
     triton: tuple[int, ...] | None = None
+    name: str = ""
 
     @property
     def arch(self) -> Architecture | None:
@@ -79,7 +80,7 @@ ARCHITECTURES = {
     ]
     for name, (compute_units, cache_mib) in members.items()
 }
-INTERPRETER = Gpu("interpreter", compute_units=1)
+INTERPRETER = Gpu("interpreter", compute_units=1, name="Triton's interpreter")
 
 
 def plain_name(name: str) -> str:
@@ -103,4 +104,6 @@ def detect(device_index: int) -> Gpu:
     name = (
         properties.gcnArchName if torch.version.hip else f"sm{properties.major}{properties.minor}"
     )
-    return Gpu(plain_name(name), properties.multi_processor_count, triton_release())
+    return Gpu(
+        plain_name(name), properties.multi_processor_count, triton_release(), properties.name
+    )

@@ -61,7 +61,10 @@ def format_json(record: msgspec.Struct) -> str:
 
 def write_json(path: Path, record: msgspec.Struct) -> None:
     """A reader, or a start after a kill, finds the old file or the new one."""
-    path = path.resolve()
+    if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/stdout
+        path.write_text(format_json(record))
+        return
+    path = Path(os.path.realpath(path))
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
     try:
         with draft.open("x") as file:

@@ -1,6 +1,7 @@
 """Operands, checks and fresh processes for the tests."""
 
 import contextlib
+import dataclasses
 import os
 import subprocess
 import sys
@@ -34,6 +35,10 @@ def amid_nans(values, gap=0, offset=0):
     rows, columns = values.shape
     buffer = values.new_full([offset + rows * (columns + gap) - gap], torch.nan)
     return buffer.as_strided(values.shape, (columns + gap, 1), offset).copy_(values)
+
+
+def bare(tile):
+    return dataclasses.replace(tile, prefetch=0)
 
 
 def run_tile(tile, x, weight, bias=None):

@@ -13,7 +13,7 @@ from rocm_skinny.calibration.candidates import few_tiles
 from rocm_skinny.calibration.race import Race, Track, on_gpu
 from rocm_skinny.calibration.rivals import Rival
 from rocm_skinny.calibration.scratch import Scratch
-from rocm_skinny.calibration.timer import Timer, TimingError, flush_bytes
+from rocm_skinny.calibration.timer import Timer, flush_bytes
 from rocm_skinny.dispatch.database import Database, database_of
 from rocm_skinny.dispatch.plan import Plan, measured_plan, refusal
 from rocm_skinny.dispatch.table import SKINNY_STEPS, WIDE_STEPS, Entry, problems_to_measure
@@ -102,8 +102,10 @@ def _calibrate(layers: list[Layer], database: Database, show_progress: bool) -> 
             try:
                 if tiles:
                     _race_layer(layer, tiles, spare, database)
-            except (torch.OutOfMemoryError, TimingError) as error:
-                cause = str(error) if isinstance(error, TimingError) else "too little free memory"
+            except RuntimeError as error:  # from the timer, the allocator or the rival
+                if layer.device.type == "cuda":
+                    torch.cuda.synchronize()  # raises if the GPU is lost
+                cause = f"{type(error).__name__}: " + str(error).partition("\n")[0][:200]
                 shape = layer.problems[0].shape
                 logger.warning("rocm_skinny could not calibrate %dx%d: %s", *shape, cause)
             for problem in _unraced(tiles, layer.rival, database):
@@ -144,18 +146,19 @@ def _race_layer(
     for problem, some in tiles.items():
         race = Race(track, problem)
         if outcome := race.fastest(some, finalists=2, modes=["mixed"]):
-            entry = Entry(problem, rival.name, outcome.best, race.duels(outcome.best, rival))
-            if entry.wins(rival.modes) or not _disturbed(entry):
+            times = race.duels(outcome.best, rival)
+            entry = Entry(problem, rival.name, outcome.best, times, database.has_swept(problem))
+            if is_conclusive(entry):
                 database.cache.add([entry])
             else:
                 plan = measured_plan(entry, rival.modes, "a busy GPU or under a profiler")
                 database.setbacks[problem, rival.name] = plan
 
 
-def _disturbed(entry: Entry) -> bool:
-    """Whether a loss may be due to other work on the GPU, or to a tool that slows Python down."""
-    if any(duel.noise > _MOST_NOISE for mode, duel in entry.times.items() if mode != "eager"):
-        return True
+def is_conclusive(entry: Entry) -> bool:
+    """False for a loss that may be due to other work on the GPU, or to a tool that slows Python."""
+    busy = any(duel.noise > _MOST_NOISE for mode, duel in entry.times.items() if mode != "eager")
     # From Python 3.12, debuggers and profilers hold one of these slots instead.
     monitored = hasattr(sys, "monitoring") and any(map(sys.monitoring.get_tool, range(6)))
-    return "eager" in entry.times and bool(monitored or sys.gettrace() or sys.getprofile())
+    slowed = "eager" in entry.times and (monitored or sys.gettrace() or sys.getprofile())
+    return entry.wins(entry.times) or not (busy or slowed)

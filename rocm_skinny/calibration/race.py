@@ -32,6 +32,10 @@ _HEAT_COPIES = 8
 _LAUNCH_GAP_US = 1.4
 
 
+class TileFault(Exception):
+    """A kernel failed on the GPU, which the process can then no longer use."""
+
+
 @contextlib.contextmanager
 def on_gpu(device: torch.device) -> Iterator[None]:
     """Measure on `device` with plain tensors, whatever the caller's modes, and free the scratch."""
@@ -128,7 +132,8 @@ class Race:
         if self._database.rejects(tile) or build_failure(variant, device):
             return False
         if variant not in self._track.proven:
-            if spills(variant, device) or not self._is_right(tile):
+            prefetching = replace(tile, prefetch=self._prefetch_budgets()[-1])
+            if spills(variant, device) or not self._is_right(prefetching):
                 return False
             self._track.proven.add(variant)
         return True
@@ -141,10 +146,13 @@ class Race:
         launch = Launch(tile, *describe(*self._sample), self.x.device)
         arm = self.arm(tile)
         with self._database.cache.watching(tile):
-            for index in range(len(self._track.weights)):
-                arm(index)
-            launch(*self._sample, out)
-            out[0, 0].item()  # waits for the kernels
+            try:
+                for index in range(len(self._track.weights)):
+                    arm(index)
+                launch(*self._sample, out)
+                out[0, 0].item()  # waits for the kernels
+            except RuntimeError as error:
+                raise TileFault(f"{tile} faulted, and the next start will not try it") from error
         ratio = self._reference.error_ratio(out)
         if not ratio <= 1:
             tokens, (rows, columns) = len(self.x), self._problem.shape

@@ -1,6 +1,8 @@
 """Temporary tensors for a race. They fit in what is free, and leave torch's random state alone."""
 
+import functools
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch
@@ -62,9 +64,20 @@ class Scratch:
 
     def _empty(self, elements: int, dtype: torch.dtype) -> Tensor:
         size = elements * dtype.itemsize
-        if size > 1 << 20 and size > self.room():
+        allocate = functools.partial(torch.empty, elements, dtype=dtype, device=self.device)
+        if size <= 1 << 20:
+            return allocate()
+        if size > self.room():
             raise torch.OutOfMemoryError(f"{size >> 20} MiB is more than half of the free memory")
-        return torch.empty(elements, dtype=dtype, device=self.device)
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+
+        def allocate_for_caller() -> Tensor:
+            with torch.cuda.stream(stream):
+                return allocate()
+
+        # The caller's thread may allocate from a compiler's or vLLM's pool, which would keep this.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(allocate_for_caller).result()
 
 
 def row_bytes(weight: Tensor) -> int:

@@ -50,10 +50,11 @@ def bench(
     device = inputs.measuring_device("bench")
     import torch
 
+    from rocm_skinny.calibration.race import TileFault
     from rocm_skinny.calibration.timer import TimingError
     from rocm_skinny.tuning.bench import bench as measure
 
-    with inputs.failing_on(ArithmeticError, TimingError, torch.OutOfMemoryError):
+    with inputs.failing_on(ArithmeticError, TileFault, TimingError, torch.OutOfMemoryError):
         results = measure(problems, device)
     print_results(results, workloads, old)
     with inputs.failing_on(OSError):

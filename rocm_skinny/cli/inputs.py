@@ -5,6 +5,7 @@ import enum
 import importlib.util
 import os
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -76,7 +77,15 @@ def check_environment(*packages: str) -> None:
 
 def check_writable(path: Path | None) -> None:
     """Before minutes of measuring, not after."""
-    if path and (path.is_dir() or not os.access(path.resolve().parent, os.W_OK | os.X_OK)):
+    if path is None:
+        return
+    try:
+        is_folder = stat.S_ISDIR(path.stat().st_mode)
+    except FileNotFoundError:
+        is_folder = False
+    except OSError as error:
+        fail(f"cannot write {path}: {error.strerror}")
+    if is_folder or not os.access(path if path.exists() else path.parent, os.W_OK):
         fail(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
 
 

@@ -13,6 +13,7 @@ from rocm_skinny.dispatch.plan import refusal
 from rocm_skinny.dispatch.table import GRAPH_TIMES, STEPS, Entry, problems_to_measure
 from rocm_skinny.kernels.problem import MAX_TOKENS
 from rocm_skinny.kernels.tile import WAVE_MAX_TOKENS
+from rocm_skinny.settings import TABLE
 from rocm_skinny.tuning import summary
 from rocm_skinny.tuning.workload import Workload
 
@@ -50,6 +51,7 @@ def tune(
     device = inputs.measuring_device("tune")
     import torch
 
+    from rocm_skinny.calibration.race import TileFault
     from rocm_skinny.calibration.timer import TimingError
     from rocm_skinny.dispatch.database import database_of
     from rocm_skinny.tuning.tune import tune as sweep
@@ -57,19 +59,30 @@ def tune(
     database = database_of(device)
     path = output or Path(f"{database.stamp.slug}.json")
     problems = [problem for problem in problems if not refusal(problem, database.gpu)]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for ending in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(ending) == signal.SIG_DFL:  # nohup has the second ignored
+            signal.signal(ending, signal.default_int_handler)
     try:
-        with inputs.failing_on(OSError, TimingError, torch.OutOfMemoryError):
+        with inputs.failing_on(OSError, TileFault, TimingError, torch.OutOfMemoryError):
             entries = sweep(problems, device, path)
     except KeyboardInterrupt:
         inputs.fail(f"interrupted. {path} has what was measured; the same command goes on from it")
     if not entries:
-        inputs.fail("no tile could be timed; `rocm-skinny doctor` tells why")
+        inputs.fail("no tile could be timed. Is the GPU busy? `rocm-skinny doctor` checks the rest")
     typer.echo(database.stamp)
     print_sweep(entries, workloads)
-    typer.echo(f"\nWrote {path}, and the winners to the cache in {database.cache.path.parent}")
+    typer.echo(f"\nWrote {path}")
+    with database.cache.locked():
+        if not database.cache.save():
+            inputs.fail(
+                f"the cache cannot be written; to use the winners, set {TABLE} to that file"
+            )
+    typer.echo(f"The winners are in {database.cache.path}, and are used from the next start")
     if missed := len(problems) - len(entries):
-        inputs.fail(f"{missed} of {len(problems)} problems had no usable tile")
+        inputs.fail(
+            f"{missed} of {len(problems)} problems had no usable tile, or the GPU was busy; "
+            "the same command tries them again"
+        )
 
 
 def print_sweep(entries: list[Entry], workloads: list[Workload]) -> None:

@@ -39,9 +39,10 @@ def check_gpus() -> Iterator[Finding]:
         yield Finding("GPU", "no GPU: torch sees none", f"If this machine has a GPU, {advice}.")
         yield check_kernels(torch.device("cpu"))
         return
-    gpus = [(torch.cuda.get_device_name(i), detect(i)) for i in range(torch.cuda.device_count())]
-    for (name, gpu), equal in itertools.groupby(gpus):
-        text = f"{len(list(equal))} x {name}, {gpu.arch_name}, {gpu.compute_units} compute units"
+    for gpu, equal in itertools.groupby(map(detect, range(torch.cuda.device_count()))):
+        text = (
+            f"{len(list(equal))} x {gpu.name}, {gpu.arch_name}, {gpu.compute_units} compute units"
+        )
         if gpu.refusal:
             advice = (
                 "Every call on that GPU takes the stock path; docs/gpus.md lists the known ones."
@@ -135,7 +136,6 @@ def library_finding(results: Results) -> Finding:
     if fastest is None or speedups[fastest].mean < _WORTH_A_SWITCH:
         return Finding("Fallback", text)
     switch = f'call torch.backends.cuda.preferred_blas_library("{fastest}")'
-    if fastest != "ck":
-        family = fastest.removesuffix("lt").upper()
-        switch = f"set TORCH_BLAS_PREFER_{family}LT={int(fastest.endswith('lt'))}, or {switch}"
+    if fastest.endswith("lt"):
+        switch = f"set TORCH_BLAS_PREFER_{fastest.upper()}=1, or {switch}"
     return Finding("Fallback", text, f"For a faster fallback at few tokens, {switch}.")

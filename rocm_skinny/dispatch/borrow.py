@@ -22,7 +22,7 @@ _STREAMING_BYTES = 4 << 20
 def lenders(
     entries: Iterable[Entry], problem: Problem, arch: Architecture, compute_units: int
 ) -> list[Entry]:
-    """Those of `entries` whose tile may suit the problem, the likeliest first."""
+    """Those of `entries` whose tile may suit the problem, the likeliest first, else in order."""
 
     def distance(entry: Entry) -> float:
         sides = zip(entry.problem.shape, problem.shape, strict=True)
@@ -32,7 +32,7 @@ def lenders(
         evenness = _evenness(entry.tile, problem, arch, compute_units)
         if distance(entry) == 0 or problem.weight_bytes < _STREAMING_BYTES:
             evenness = 1
-        return -min(evenness, _EVEN_ENOUGH), distance(entry), entry.problem != wanted
+        return -min(evenness, _EVEN_ENOUGH), distance(entry)
 
     wanted = measured_as(problem)
     kind = wanted.tokens, wanted.vectorised

@@ -78,17 +78,20 @@ class Cache:
                 self._running.write_bytes(msgspec.json.encode(tile))
         try:
             yield
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):  # vLLM turns signals into the second
             self._forget_running()
             raise
         self._forget_running()
 
-    def save(self) -> None:
-        changed = self.table != self._saved and len(self.table.entries) <= _MOST_ENTRIES
-        if self.writable and changed:
+    def save(self) -> bool:
+        """Whether the file now has everything."""
+        if self.writable and self.table != self._saved:
             with self._surviving_disk_errors():
+                if len(self.table.entries) > _MOST_ENTRIES:
+                    raise OSError(f"{self.path} is full at {_MOST_ENTRIES} entries; delete it")
                 write_json(self.path, self.table)
                 self._saved = self.table
+        return self.table == self._saved
 
     def _read(self) -> None:
         if not os.path.isfile(self.path):
@@ -114,7 +117,9 @@ class Cache:
             tile = read_json(self._running, Tile)
             logger.warning("rocm_skinny will not use %s: a process died while running it", tile)
             self.add(rejected=[Rejection(tile, "a process died while running it")])
-            self.save()
+            if not self.save():
+                self.writable = False  # which keeps the note for the next start
+                return
         self._forget_running()
         with self._surviving_disk_errors():
             for draft in self.path.parent.glob(f".{self.path.name}.*.draft"):
@@ -133,7 +138,7 @@ class Cache:
             if not self._warned:
                 logger.warning(
                     "rocm_skinny cannot keep its measurements, and will repeat them at each start. "
-                    "Set %s to a writable folder. %s",
+                    "%s can name another folder. %s",
                     settings.CACHE,
                     error,
                 )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 import triton
@@ -56,7 +56,8 @@ class Database:
             )
         self._indexed: Table | None = None
         self._index: dict[tuple[Problem, str], list[Entry]] = {}
-        self._rejected: set[Tile] = set()
+        self._swept: set[tuple[tuple[int, int], int]] = set()
+        self._rejected = frozenset[Tile]()
 
     def plan(self, problem: Problem, rival: str, modes: Collection[Mode]) -> Plan | None:
         """None if the problem has yet to be raced."""
@@ -76,7 +77,13 @@ class Database:
     def entry(self, problem: Problem, rival: str, modes: Collection[Mode]) -> Entry | None:
         self._update_index()
         entries = self._index.get((problem, rival), [])
+        if self.has_swept(problem):  # the sweep's tile has to get its race
+            entries = [entry for entry in entries if entry.is_sweep or entry.after_sweep]
         return next((e for e in entries if e.covers(modes) and not self.rejects(e.tile)), None)
+
+    def has_swept(self, problem: Problem) -> bool:
+        self._update_index()
+        return (problem.shape, problem.tokens) in self._swept
 
     def entries(self) -> list[Entry]:
         """Those that hold here."""
@@ -85,40 +92,45 @@ class Database:
 
     def suggestions(self, problem: Problem) -> list[Entry]:
         """Entries from this architecture whose tiles are worth a race, the likeliest first."""
-        entries = (entry for entry in self._suggesting if not self.rejects(entry.tile))
-        return lenders(entries, problem, self.arch, self.gpu.compute_units)
+        entries = lenders(self._sweep_entries(), problem, self.arch, self.gpu.compute_units)
+        return [entry for entry in entries if not self.rejects(entry.tile)]
+
+    @property
+    def rejected(self) -> frozenset[Tile]:
+        """Without their prefetch."""
+        self._update_index()
+        return self._rejected
 
     def rejects(self, tile: Tile) -> bool:
-        self._update_index()
-        return bool(self._rejected) and dataclasses.replace(tile, prefetch=0) in self._rejected
+        return bool(self.rejected) and dataclasses.replace(tile, prefetch=0) in self.rejected
 
     def reject(self, tile: Tile, reason: str) -> None:
         logger.warning("rocm_skinny will not use %s: %s", tile, reason)
         self.cache.add(rejected=[Rejection(tile, reason)])
         self.cache.save()
 
+    def _sweep_entries(self) -> Iterator[Entry]:
+        tables = *self._named, self.cache.table, *self._earlier, *shipped_tables(self.gpu)
+        for table in tables:
+            if (table.stamp.arch, table.stamp.kernels) == (self.stamp.arch, KERNEL_VERSION):
+                yield from (entry for entry in table.entries if entry.is_sweep)
+
     @functools.cached_property
-    def _suggesting(self) -> list[Entry]:
-        """Entries of a sweep, which alone time the chained mode. A calibration tries few tiles."""
-        own = [*self._named, self.cache.table, *self.cache.earlier_tables()]
-        return [
-            entry
-            for table in (*own, *shipped_tables(self.gpu.arch_name))
-            if (table.stamp.arch, table.stamp.kernels) == (self.stamp.arch, KERNEL_VERSION)
-            for entry in table.entries
-            if entry.covers(["chained"])
-        ]
+    def _earlier(self) -> list[Table]:
+        return self.cache.earlier_tables()
 
     def _update_index(self) -> None:
         if self._indexed is (cached := self.cache.table):
             return
         index: dict[tuple[Problem, str], list[Entry]] = {}
-        rejected = set()
-        for table in (*self._named, cached, *shipped_tables(self.gpu.arch_name)):
+        rejected = frozenset[Tile]()
+        for table in (*self._named, cached, *shipped_tables(self.gpu)):
             if table.stamp == self.stamp:
                 rejected |= {dataclasses.replace(r.tile, prefetch=0) for r in table.rejected}
                 for entry in table.entries:
                     index.setdefault((entry.problem, entry.rival), []).append(entry)
+        swept = (e.problem for alike in index.values() for e in alike if e.is_sweep)
+        self._swept = {(problem.shape, problem.tokens) for problem in swept}
         self._index, self._rejected, self._indexed = index, rejected, cached
 
 
@@ -127,9 +139,10 @@ def database_of(device: torch.device) -> Database:
     """For a device whose GPU has no refusal. Equal GPUs share one."""
     gpu = gpu_of(device)
     assert gpu is not None
-    name = gpu.arch_name if gpu == INTERPRETER else torch.cuda.get_device_name(device.index)
+    return _database(gpu)
+
+
+@functools.cache
+def _database(gpu: Gpu) -> Database:
     versions = str(torch.__version__), triton.__version__, KERNEL_VERSION
-    return _database(gpu, Stamp(name, gpu.arch_name, gpu.compute_units, *versions))
-
-
-_database = functools.cache(Database)
+    return Database(gpu, Stamp(gpu.name, gpu.arch_name, gpu.compute_units, *versions))

@@ -48,7 +48,7 @@ def expected_plan(problem: Problem, gpu: Gpu) -> Plan:
     """The shipped tables' entry or its nearest lender, else the architecture's rule."""
     if (reason := refusal(problem, gpu)) or gpu.arch is None:
         return Plan(None, str(reason))
-    entries = [entry for table in shipped_tables(gpu.arch_name) for entry in table.entries]
+    entries = [entry for table in shipped_tables(gpu) for entry in table.entries]
     lender = next(iter(lenders(entries, problem, gpu.arch, gpu.compute_units)), None)
     if lender and lender.problem.shape == problem.shape:
         return measured_plan(lender, lender.times.keys() - {"eager"}, gpu.arch_name)
@@ -75,6 +75,11 @@ def unraced_wide_plan(problem: Problem) -> Plan:
 
 
 @functools.cache
-def shipped_tables(arch_name: str) -> list[Table]:
-    paths = sorted(path for path in SHIPPED.glob("*.json") if path.stem.split("-")[0] == arch_name)
-    return [table for table in map(read_table, paths) if table.stamp.kernels == KERNEL_VERSION]
+def shipped_tables(gpu: Gpu) -> list[Table]:
+    """Those of its architecture, with this very model's first."""
+    paths = [
+        *SHIPPED.glob(f"{gpu.arch_name}.json"),
+        *sorted(SHIPPED.glob(f"{gpu.arch_name}-*.json")),
+    ]
+    tables = (table for table in map(read_table, paths) if table.stamp.kernels == KERNEL_VERSION)
+    return sorted(tables, key=lambda table: table.stamp.gpu != gpu.name)

@@ -4,12 +4,12 @@ import dataclasses
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from rocm_skinny.arch import ARCHITECTURES
-from rocm_skinny.files import FileError, read_json
+from rocm_skinny.files import FileError, convert, read_json
 from rocm_skinny.kernels import KERNEL_VERSION
 from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, SKINNY_TOKENS, Problem
 from rocm_skinny.kernels.tile import Tile, TileError, check_tile
@@ -80,9 +80,16 @@ class Entry(Record, frozen=True):
     rival: str
     tile: Tile
     times: Annotated[dict[Mode, Duel], Meta(min_length=1)]
+    # Whether this GPU's sweep of the shape, made for another rival or layout, had a say.
+    after_sweep: bool = False
     # From `tune` only: other plans and libraries timed beside it, and each tile's first round.
     others: dict[str, Microseconds] = {}
     heats: dict[str, Microseconds] = {}
+
+    @property
+    def is_sweep(self) -> bool:
+        """A sweep alone times the chained mode. A calibration tries only a few tiles."""
+        return "chained" in self.times
 
     def covers(self, modes: Collection[Mode]) -> bool:
         return all(mode in self.times for mode in modes)
@@ -146,7 +153,8 @@ def problems_to_measure(problems: Iterable[Problem]) -> list[Problem]:
 
 def read_table(path: Path) -> Table:
     """Raises FileError, which names the field."""
-    table = read_json(path, Table)
+    fields = read_json(path, dict[str, Any])
+    table = convert(fields, Table, path)
     if table.stamp.kernels != KERNEL_VERSION:
         return table  # its tiles follow other rules, and are never run
     arch = ARCHITECTURES.get(table.stamp.arch)
@@ -154,6 +162,10 @@ def read_table(path: Path) -> Table:
         raise FileError(path, f"unknown architecture {table.stamp.arch!r} - at `$.stamp.arch`")
     for index, entry in enumerate(table.entries):
         problem, at = entry.problem, f"at `$.entries[{index}]"
+        # msgspec passes over a dataclass's unknown fields, and would put a default in their place.
+        for part in "problem", "tile":
+            if unknown := fields["entries"][index][part].keys() - vars(getattr(entry, part)):
+                raise FileError(path, f"unknown field {min(unknown)!r} - {at}.{part}`")
         for field, valid in {
             "tokens": problem.tokens in STEPS,
             "out_features": 0 < problem.out_features <= MAX_FEATURES,

@@ -4,6 +4,7 @@ That uses every core, and a compiler that aborts takes only a child with it. mul
 not do: vLLM's workers may not use it, and it would import the user's main module again.
 """
 
+import contextlib
 import json
 import os
 import subprocess
@@ -17,7 +18,7 @@ import psutil
 from rocm_skinny.kernels.build import build
 from rocm_skinny.kernels.variant import Variant
 
-_CHILD = [sys.executable, "-c", f"import {__name__} as compiler; compiler.serve()"]
+_CHILD = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as compiler; compiler.serve()"
 _CHILD_BYTES = 1 << 30
 _MOST_CHILDREN = 32
 # Marks an answer among whatever the compilers print.
@@ -37,6 +38,8 @@ def compile_apart(variants: Collection[Variant]) -> dict[Variant, str]:
     with ThreadPoolExecutor(children) as pool:
         try:
             list(pool.map(work, range(children)))
+        except OSError as error:  # no process can be started
+            failures |= dict.fromkeys(waiting, last_line(error))
         finally:
             waiting.clear()  # so that an interrupt does not wait for the rest
     return failures
@@ -44,11 +47,9 @@ def compile_apart(variants: Collection[Variant]) -> dict[Variant, str]:
 
 def _feed_one_child(waiting: deque[Variant], failures: dict[Variant, str]) -> None:
     """Until no variant is left or the child dies."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", _CHILD, *map(str, sys.path)]
     pipe, merged = subprocess.PIPE, subprocess.STDOUT
-    with subprocess.Popen(
-        _CHILD, bufsize=0, stdin=pipe, stdout=pipe, stderr=merged, env=environment
-    ) as child:
+    with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=merged) as child:
         assert child.stdin
         assert child.stdout
         while True:
@@ -56,7 +57,8 @@ def _feed_one_child(waiting: deque[Variant], failures: dict[Variant, str]) -> No
                 variant = waiting.popleft()
             except IndexError:
                 return
-            child.stdin.write(json.dumps(vars(variant)).encode() + b"\n")
+            with contextlib.suppress(BrokenPipeError):  # its output tells why it has ended
+                child.stdin.write(json.dumps(vars(variant)).encode() + b"\n")
             last_words = ""
             for line in (raw.decode(errors="replace").strip() for raw in child.stdout):
                 if line.startswith(_ANSWER):

@@ -1,6 +1,7 @@
 """Read a model's sizes from safetensors headers or a config. No weight is read and no code run."""
 
 import contextlib
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -57,8 +58,13 @@ class _Config(Struct):
 
 def read_workloads(source: str, ranks: int) -> list[Workload]:
     """`source` is a folder, a safetensors file, a config or a hub name. Raises FileError."""
-    path = Path(source).expanduser()
-    tensors, config = _read_local(path) if path.exists() else _read_hub(source)
+    path = Path(os.path.expanduser(source))
+    if os.path.exists(path):
+        tensors, config = _read_local(path)
+    elif source.startswith((".", "/", "~")) or source.count("/") > 1:
+        raise FileError(source, "no such file or folder")
+    else:
+        tensors, config = _read_hub(source)
     head_dim = 1
     if tensors is None:
         model = _read_config(config)

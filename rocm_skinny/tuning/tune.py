@@ -1,4 +1,4 @@
-"""Sweep the whole grid of tiles, and keep each problem's outcome as soon as it is known."""
+"""Sweep the whole grid of tiles, and save the outcomes every few seconds."""
 
 import dataclasses
 import itertools
@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from rocm_skinny.calibration.calibrate import build_tiles
+from rocm_skinny.calibration.calibrate import build_tiles, is_conclusive
 from rocm_skinny.calibration.candidates import all_tiles
 from rocm_skinny.calibration.race import Race, Track, on_gpu
 from rocm_skinny.calibration.rivals import torch_rival
@@ -41,14 +41,17 @@ def open_sweep(path: Path, database: Database) -> Table:
 def tune(problems: Sequence[Problem], device: torch.device, path: Path) -> list[Entry]:
     """Race the problems that `path` lacks. Saves there and in the cache, also if interrupted."""
     database, rival = database_of(device), torch_rival().name
-    table = open_sweep(path, database)
-    swept = {e.problem: e for e in table.entries if e.rival == rival and e.heats}
+    swept = {
+        e.problem: e for e in open_sweep(path, database).entries if e.rival == rival and e.heats
+    }
     tiles = {problem: _tiles(problem, database) for problem in problems if problem not in swept}
 
     def save() -> None:
         with database.cache.locked():
             database.cache.add(entry.without_detail() for entry in swept.values())
-        write_json(path, table.plus(swept.values(), database.cache.table.rejected))
+            # Read again, since a run on an equal GPU may share the file.
+            rejected = database.cache.table.rejected
+            write_json(path, open_sweep(path, database).plus(swept.values(), rejected))
 
     save()  # a file that cannot be written is better found now
     try:
@@ -98,4 +101,6 @@ def _sweep(race: Race, problem: Problem, tiles: list[Tile], track: Track) -> Ent
     times = race.mean_times(list(arms.values()), GRAPH_TIMES, _ROUNDS)
     others = {name: round(us, 3) for name, us in zip(arms, times, strict=True)}
     heats = {tile.label: round(us, 2) for tile, us in sorted(outcome.heats.items())}
-    return Entry(problem, rival.name, outcome.best, race.duels(outcome.best, rival), others, heats)
+    duels = race.duels(outcome.best, rival)
+    entry = Entry(problem, rival.name, outcome.best, duels, others=others, heats=heats)
+    return entry if is_conclusive(entry) else None

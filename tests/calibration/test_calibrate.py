@@ -16,7 +16,7 @@ from rocm_skinny.dispatch.table import SKINNY_STEPS
 from rocm_skinny.kernels import launcher
 from rocm_skinny.kernels.launcher import Launch
 from rocm_skinny.kernels.problem import Problem
-from tests.support import DEVICE, amid_nans, assert_right, randn
+from tests.support import DEVICE, amid_nans, assert_right, bare, randn
 
 GOOD, SLOW, WRONG = (Tile("matrix", 8, 1, waves=waves, split=waves) for waves in (1, 2, 4))
 
@@ -35,10 +35,6 @@ def tiles(monkeypatch, clock):
     monkeypatch.setattr(calibrate, "few_tiles", lambda *_: entered)
     clock.ours = lambda launch, mode: {GOOD: 5, SLOW: 2700, WRONG: 1}[bare(launch.tile)]
     return entered
-
-
-def bare(tile):
-    return tile and dataclasses.replace(tile, prefetch=0)
 
 
 def plan_after_first_call(*operands):
@@ -213,14 +209,14 @@ def test_a_tile_that_faults_is_not_tried_at_the_next_start(tiles, restart, monke
 
     tiles[:], launch = (SLOW, GOOD), Launch.__call__
     monkeypatch.setattr(Launch, "__call__", faulty)
-    with pytest.raises(RuntimeError, match="illegal"):
+    with pytest.raises(race.TileFault, match="the next start will not try it"):
         plan_after_first_call()
     restart()
     assert plan_after_first_call().tile == GOOD
     assert "a process died while running it" in caplog.text
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), TimingError("launches block")])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), TimingError(), RuntimeError()])
 def test_a_race_that_cannot_run_leaves_a_working_model(error, tiles, restart, monkeypatch):
     def fail(*_):
         raise error

@@ -61,8 +61,10 @@ def test_a_bad_value_is_named(command, option, value):
         ("--shape 9999999999x8", "above the limit"),
         (" ".join(f"--shape {rows}x8" for rows in range(1, 300)), "more than the limit of 256"),
         ("--output no/such/folder/sweep.json", "cannot write"),
+        (f"--output {'x' * 300}", "File name too long"),
+        ("~nobody-here/model", "no such file or folder"),
     ],
-    ids=["shards of no model", "uneven shards", "huge", "too many", "output"],
+    ids=["shards of no model", "uneven shards", "huge", "too many", "output", "long", "path"],
 )
 def test_tune_refuses_at_once(arguments, message):
     result = invoke("tune", *arguments.split())

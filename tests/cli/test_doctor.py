@@ -77,7 +77,7 @@ def test_rejected_tiles_are_shown(restart):
     ("active", "fastest", "switch"),
     [
         ("hipblas", "hipblaslt", "TORCH_BLAS_PREFER_HIPBLASLT=1"),
-        ("hipblaslt", "hipblas", "TORCH_BLAS_PREFER_HIPBLASLT=0"),
+        ("hipblaslt", "hipblas", 'preferred_blas_library("hipblas")'),
         ("hipblaslt", "ck", 'preferred_blas_library("ck")'),
         ("hipblaslt", "hipblaslt", None),
     ],

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import re
 
@@ -6,12 +5,15 @@ import pytest
 import torch
 
 from rocm_skinny import Tile, explain, linear, patch
+from rocm_skinny.calibration.calibrate import Layer, calibrate
+from rocm_skinny.calibration.rivals import GRAPH_MODES, Rival
 from rocm_skinny.dispatch import plan
 from rocm_skinny.dispatch.table import read_table
 from rocm_skinny.files import write_json
+from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.tuning import tune
 from scripts.build_tables import table_of
-from tests.support import DEVICE, assert_right, invoke, randn
+from tests.support import DEVICE, assert_right, bare, invoke, randn
 
 NARROW, BROAD, STEADY = (Tile("matrix", 16, 1, waves=waves, split=waves) for waves in (1, 2, 8))
 SHAPES = "--shape", "16x64", "--shape", "24x64"
@@ -21,7 +23,7 @@ SHAPES = "--shape", "16x64", "--shape", "24x64"
 def sweep(monkeypatch, clock, _measurable, tmp_path):
     """Each of two shapes has its own best tile, and a third is close on both."""
     times = {16: {NARROW: 4, BROAD: 8, STEADY: 5}, 24: {NARROW: 8, BROAD: 2, STEADY: 2.5}}
-    clock.ours = lambda k, _: times.get(k.problem.out_features, {}).get(k.tile, 8)
+    clock.ours = lambda k, _: times.get(k.problem.out_features, {}).get(bare(k.tile), 8)
     monkeypatch.setattr(tune, "all_tiles", lambda *_: [NARROW, BROAD, STEADY])
 
     def run(*arguments):
@@ -37,8 +39,7 @@ def test_the_report(sweep):
     assert [entry.tile for entry in entries] == [NARROW, BROAD]
     assert re.search(r"all +2.83 \(2.00-4.00\) +3.54 \(2.50-5.00\) +2 of 2 +37.5%", result.output)
     assert re.search(r"shapes +1 +20.0 +16.0 +16.0 +6.0", result.output)
-    if DEVICE.type == "cpu":  # on a GPU, the heats run with a prefetch, which the script lacks
-        assert re.search(rf"1-5 +{STEADY.label} +80.0%", result.output)
+    assert re.search(rf"1-5 +{STEADY.label} +80.0%", result.output)
 
 
 def test_a_models_shapes_are_weighted_by_their_calls(sweep, tmp_path):
@@ -80,8 +81,7 @@ def test_a_contributed_file_suggests_its_tiles_under_other_software(
     layer = torch.nn.Linear(64, 16, False, DEVICE, torch.bfloat16).requires_grad_(False)
     patch(layer)
     for tokens in 1, 17:
-        tile = explain(randn(tokens, 64), layer.weight).tile
-        assert dataclasses.replace(tile, prefetch=0) == NARROW
+        assert explain(randn(tokens, 64), layer.weight).tile == NARROW
 
 
 def test_an_interrupted_run_keeps_its_results_and_goes_on(sweep, clock):
@@ -97,6 +97,51 @@ def test_an_interrupted_run_keeps_its_results_and_goes_on(sweep, clock):
     clock.ours, clock.timed = script, []
     assert len(sweep(*SHAPES, "--tokens", "1")[1]) == 2
     assert {launch.problem.out_features for _, launch in clock.timed} == {24}
+
+
+def test_a_sweep_reopens_what_was_calibrated_against_another_rival(sweep, restart, clock):
+    def tile_at_next_start():
+        database, problem = restart(), Problem(1, 16, 64)
+        calibrate([Layer([randn(16, 64)], [problem], Rival("vLLM", GRAPH_MODES))])
+        return database.plan(problem, "vLLM", GRAPH_MODES).tile
+
+    assert tile_at_next_start() != NARROW
+    sweep(*SHAPES[:2], "--tokens", "1")
+    assert tile_at_next_start() == NARROW
+    clock.timed.clear()
+    assert tile_at_next_start() == NARROW
+    assert not clock.timed
+
+
+def test_a_loss_on_a_busy_gpu_is_timed_again(sweep, clock):
+    clock.spread = 2
+    result, entries = sweep(*SHAPES, "--tokens", "1")
+    assert (result.exit_code, len(entries)) == (1, 1)
+    assert "the GPU was busy" in result.output
+    clock.spread = 0
+    assert len(sweep(*SHAPES, "--tokens", "1")[1]) == 2
+
+
+def test_two_runs_may_share_an_output_file(sweep, clock, tmp_path):
+    def with_another_run_meanwhile(launch, mode):
+        write_json(tmp_path / "sweep.json", theirs)
+        return script(launch, mode)
+
+    sweep(*SHAPES[2:], "--tokens", "1")
+    theirs = read_table(tmp_path / "sweep.json")
+    (tmp_path / "sweep.json").unlink()
+    script, clock.ours = clock.ours, with_another_run_meanwhile
+    assert len(sweep(*SHAPES[:2], "--tokens", "1")[1]) == 2
+
+
+def test_without_a_cache_the_file_can_be_named(sweep, restart, tmp_path, monkeypatch):
+    (tmp_path / "home").touch()
+    monkeypatch.setenv("ROCM_SKINNY_CACHE", str(tmp_path / "home" / "cache"))
+    restart()
+    assert "set ROCM_SKINNY_TABLE" in sweep(*SHAPES[:2], "--tokens", "1")[0].output
+    monkeypatch.setenv("ROCM_SKINNY_TABLE", "sweep.json")
+    restart()
+    assert explain(randn(1, 64), randn(16, 64)).tile == NARROW
 
 
 def test_a_tile_that_spills_is_left_out(sweep, monkeypatch):

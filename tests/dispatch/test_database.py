@@ -148,6 +148,8 @@ def test_a_table_as_editors_save_it(encoding, tmp_path):
         ('"ours_us": 1', '"ours_us": NaN', "ours_us"),
         ('"out_features": 64', '"out_features": 0', "$.entries[0].problem.out_features"),
         ('"tokens": 1', '"tokens": 7', "$.entries[0].problem.tokens"),
+        ('"waves"', '"wavs"', "unknown field 'wavs' - at `$.entries[0].tile`"),
+        ('"has_bias"', '"has_bais"', "has_bais"),
         ('"rival"', '"rivel"', "rivel"),
         ('"gfx1151"', '"../gfx"', "$.stamp.arch"),
         ("]\n}", "", "not valid JSON"),
@@ -207,7 +209,8 @@ with cache.locked(): cache.add([entry(100)])
 
 
 @pytest.mark.parametrize(
-    ("ending", "rejected"), [("os.abort()", True), ("raise KeyboardInterrupt", False)]
+    ("ending", "rejected"),
+    [("os.abort()", True), ("raise KeyboardInterrupt", False), ("exit(1)", False)],
 )
 def test_a_tile_that_kills_the_process_is_rejected_by_the_next(ending, rejected):
     assert child(f"with cache.locked(), cache.watching({TILE!r}): {ending}").wait() != 0

@@ -99,20 +99,26 @@ def test_shipped_tables_are_built_from_sweeps_of_these_kernels(path):
 def test_each_device_is_detected_for_itself(hip, expected, monkeypatch):
     devices = [
         SimpleNamespace(
-            gcnArchName="gfx942:sramecc+:xnack-", major=9, minor=0, multi_processor_count=304
+            name="a",
+            gcnArchName="gfx942:sramecc+:xnack-",
+            major=9,
+            minor=0,
+            multi_processor_count=304,
         ),
-        SimpleNamespace(gcnArchName="gfx1151", major=11, minor=0, multi_processor_count=20),
+        SimpleNamespace(
+            name="b", gcnArchName="gfx1151", major=11, minor=0, multi_processor_count=20
+        ),
     ]
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", devices.__getitem__)
     assert [detect.__wrapped__(index) for index in (0, 1)] == [
-        Gpu(expected[0], 304, triton_release()),
-        Gpu(expected[1], 20, triton_release()),
+        Gpu(expected[0], 304, triton_release(), "a"),
+        Gpu(expected[1], 20, triton_release(), "b"),
     ]
 
 
 def test_an_override_counts_only_as_the_runtime_reports_it(monkeypatch):
-    reported = SimpleNamespace(gcnArchName="gfx1100", multi_processor_count=6)
+    reported = SimpleNamespace(name="b", gcnArchName="gfx1100", multi_processor_count=6)
     monkeypatch.setattr(torch.version, "hip", "7.2")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: reported)
     for override in "11.0.0", "10.3.0":  # the second, as if set after the runtime had started

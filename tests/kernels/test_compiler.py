@@ -18,6 +18,9 @@ VARIANTS = [
 def test_children_fill_the_cache_and_name_what_fails(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(sys, "path", [*filter(None, sys.path), tmp_path / "not a string"])
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "json.py").write_text("raise SystemExit('a user\\'s file was run')")
     broken = dataclasses.replace(VARIANTS[0], split=3)
     failures = compiler.compile_apart([broken, *VARIANTS[:2]])
     assert list(failures) == [broken]
@@ -36,7 +39,7 @@ def build(variant):
 compiler.build = build
 compiler.serve()
 """
-    monkeypatch.setattr(compiler, "_CHILD", [sys.executable, "-c", child])
+    monkeypatch.setattr(compiler, "_CHILD", child)
     failures = compiler.compile_apart(VARIANTS)
     assert failures.keys() == set(VARIANTS[::2])
     assert "died with status -6" in failures[VARIANTS[0]]

@@ -139,7 +139,7 @@ def shipped_tiles():
             entry.tile.token_slots(entry.problem.tokens, ARCHITECTURES["sm90"]),
             entry.problem.vectorised,
         )
-        for table in shipped_tables("sm90")
+        for table in shipped_tables(Gpu("sm90", 132))
         for entry in table.entries
     }
     return sorted(cases)

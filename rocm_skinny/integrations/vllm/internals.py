@@ -31,6 +31,7 @@ __all__ = [
     "ReplicatedLinear",
     "VocabParallelEmbedding",
     "captures_graphs",
+    "compiles",
     "current_platform",
     "end_a_compile_range_at",
     "envs",
@@ -62,6 +63,11 @@ def captures_graphs() -> bool:
     """Whether the model being loaded will decode in graphs. `enforce_eager` turns this off."""
     config = get_current_vllm_config_or_none()
     return config is not None and bool(config.compilation_config.cudagraph_mode)
+
+
+def compiles() -> bool:
+    config = get_current_vllm_config_or_none()
+    return config is not None and bool(config.compilation_config.mode)
 
 
 def tensor_parallel_group() -> ProcessGroup | None:

@@ -33,13 +33,11 @@ class Kind:
         # The stock dispatch is steered by flags on the layer, and on the CPU by a function.
         self._steering = {name: v for name, v in vars(layer).items() if isinstance(v, bool)}
         self._steering["cpu_linear"] = F.linear  # type: ignore[assignment]
-        in_graphs = isinstance(layer, internals.LinearBase) and internals.captures_graphs()
-        modes = GRAPH_MODES if in_graphs else EAGER_MODES
-        self.rival = Rival(self._rival_name(layer.weight.data), modes, self.stock, try_kernel)
+        self.rival = self._rival(layer)
         self.name = (
             f"{type(self.method).__name__} {problem.out_features}x{problem.in_features}"
             f"+{problem.padding} {problem.dtype} vectorised={problem.vectorised} "
-            f"bias={self.biases[-1]} {self.rival.name} {modes[-1]}"
+            f"bias={self.biases[-1]} {self.rival.name} {self.rival.modes[-1]}"
         )
         self.why_stock = ""
         self.use({})
@@ -68,6 +66,15 @@ class Kind:
         on_gpu = gpu_of(x.device) is not None
         return self.tiles.get((given.tokens, given.has_bias)) if same and on_gpu else None
 
+    def _rival(self, layer: Any) -> Rival:
+        name = self._rival_name(layer.weight.data)
+        if isinstance(layer, internals.LinearBase):  # the head is neither compiled nor captured
+            if internals.captures_graphs():
+                return Rival(name, GRAPH_MODES, self.stock, try_kernel)
+            if internals.compiles():
+                return Rival(f"{name}, compiled", EAGER_MODES, self.stock, _through_an_op)
+        return Rival(name, EAGER_MODES, self.stock, try_kernel)
+
     def _rival_name(self, weight: Tensor) -> str:
         """Where vLLM only calls F.linear, torch's library, so that its measurements serve both."""
         with _MatmulSpy() as spy:
@@ -83,6 +90,17 @@ def try_kernel(router: Router, x: Tensor, weight: Tensor, bias: Tensor | None) -
         return None
     # vLLM's parameter classes add only loading logic, and `data` is the plain tensor.
     return router.try_kernel(x, weight.data, bias)
+
+
+def _through_an_op(router: Router, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """Compiled code reaches a kernel through a custom op, whose host time has to count."""
+    torch.ops.rocm_skinny.vllm_toll(x, weight, bias, "")
+    return try_kernel(router, x, weight, bias)
+
+
+_library = torch.library.Library("rocm_skinny", "FRAGMENT")
+_library.define("vllm_toll(Tensor x, Tensor weight, Tensor? bias, str name) -> ()")
+_library.impl("vllm_toll", lambda *_: None, "CompositeExplicitAutograd")
 
 
 class _MatmulSpy(TorchFunctionMode):

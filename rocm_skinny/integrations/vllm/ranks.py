@@ -1,6 +1,7 @@
 """Bring tensor-parallel ranks to the same tiles, so that replicated layers agree bit for bit."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch.distributed
@@ -8,6 +9,7 @@ import torch.distributed
 from rocm_skinny.dispatch.table import Stamp
 from rocm_skinny.integrations.vllm.internals import tensor_parallel_group
 from rocm_skinny.integrations.vllm.kinds import Tiles
+from rocm_skinny.kernels.tile import Tile
 
 
 class Proposal(NamedTuple):
@@ -15,6 +17,8 @@ class Proposal(NamedTuple):
 
     stamp: Stamp
     tiles: Tiles
+    # Without their prefetch.
+    rejected: frozenset[Tile] = frozenset()
 
 
 def agree(ours: dict[str, Proposal]) -> dict[str, Tiles]:
@@ -33,7 +37,9 @@ def common_tiles(proposals: Sequence[Proposal]) -> Tiles:
         cell: tile
         for cell, tile in first.tiles.items()
         if all(
-            cell in other.tiles and (other.stamp == first.stamp or other.tiles[cell] == tile)
+            cell in other.tiles
+            and replace(tile, prefetch=0) not in other.rejected
+            and (other.stamp == first.stamp or other.tiles[cell] == tile)
             for other in proposals
         )
     }

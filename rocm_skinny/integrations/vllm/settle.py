@@ -1,6 +1,5 @@
 """Decide the tiles of new kinds of layer: calibrate, agree with the other ranks, and compile."""
 
-import contextlib
 import itertools
 
 import torch
@@ -25,11 +24,11 @@ def settle(weights: dict[Kind, list[Tensor]]) -> None:
     if calibrate(list(layers.values())) and no_graphs:
         free_library_workspaces()
         torch.cuda.empty_cache()
-    agreed = agree({kind.name: _propose(kind, layer) for kind, layer in layers.items()})
-    for kind, layer in layers.items():
-        with contextlib.suppress(BuildError):  # the first call reports it, and takes the stock path
-            _preload(kind, agreed[kind.name], layer.device)
-        kind.use(agreed[kind.name])
+    tiles = {kind.name: _winners(kind, layer) for kind, layer in layers.items()}
+    for _ in "own", "agreed":  # either may fail to compile on one rank
+        tiles = agree({k.name: _propose(k, tiles[k.name], x.device) for k, x in layers.items()})
+    for kind in layers:
+        kind.use(tiles[kind.name])
 
 
 def _layer(kind: Kind, weights: list[Tensor]) -> Layer:
@@ -38,9 +37,8 @@ def _layer(kind: Kind, weights: list[Tensor]) -> Layer:
     return Layer(weights, list(itertools.chain(*problems)), kind.rival)
 
 
-def _propose(kind: Kind, layer: Layer) -> Proposal:
-    device, rival = layer.device, kind.rival
-    database = database_of(device)
+def _winners(kind: Kind, layer: Layer) -> Tiles:
+    database, rival = database_of(layer.device), kind.rival
     plans = {
         cell: plan
         for cell in itertools.product(range(1, MAX_TOKENS + 1), kind.biases)
@@ -51,14 +49,15 @@ def _propose(kind: Kind, layer: Layer) -> Proposal:
         kind.why_stock = "the tensor-parallel ranks have no tile in common"
     else:
         kind.why_stock = STOCK_WON if stock_won(layer) else plans[1, False].reason
+    return tiles
+
+
+def _propose(kind: Kind, tiles: Tiles, device: torch.device) -> Proposal:
+    """Compiles them: the lm_head runs outside the graphs, and must not do that while serving."""
+    database = database_of(device)
+    variants = {Variant.of(t, kind.problem_at(*cell), database.arch) for cell, t in tiles.items()}
     try:
-        _preload(kind, tiles, device)
+        preload(variants, device)
     except BuildError as error:
         kind.why_stock, tiles = str(error), {}
-    return Proposal(database.stamp, tiles)
-
-
-def _preload(kind: Kind, tiles: Tiles, device: torch.device) -> None:
-    """The lm_head runs outside the graphs at any token count: compile now, not while serving."""
-    arch = database_of(device).arch
-    preload({Variant.of(t, kind.problem_at(*cell), arch) for cell, t in tiles.items()}, device)
+    return Proposal(database.stamp, tiles, database.rejected)

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import vllm.model_executor.layers.linear as vllm_linear
-from vllm.config import CUDAGraphMode
+from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import base_loader
@@ -60,6 +60,17 @@ def test_without_graphs_host_time_counts_for_every_layer(vllm_config, clock):
     assert "apply" not in vars(layer.quant_method)
 
 
+def test_compiled_without_graphs_the_custom_op_counts_too(vllm_config, restart, monkeypatch):
+    vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+    monkeypatch.setattr(vllm_config.compilation_config, "mode", CompilationMode.VLLM_COMPILE)
+    with mock.patch.object(
+        torch.ops.rocm_skinny, "vllm_toll", side_effect=torch.ops.rocm_skinny.vllm_toll
+    ) as toll:
+        finish_loading(projection())
+    assert toll.called
+    assert all(entry.rival.endswith(", compiled") for entry in restart().entries())
+
+
 def test_the_rival_is_vllms_own_dispatch_on_the_layers_real_strides(monkeypatch, restart):
     def gemm(layer, x, weight, bias=None):
         strides.add(weight.stride(0))
@@ -111,4 +122,5 @@ def test_ranks_share_a_tile_only_where_it_holds_for_each():
     ours = Proposal("one GPU", {1: first, 2: first, 3: first})
     theirs = {1: first, 2: second, 4: second}
     assert common_tiles([ours, Proposal("one GPU", theirs)]) == {1: first, 2: first}
+    assert common_tiles([ours, Proposal("one GPU", {1: second}, {first})]) == {}
     assert common_tiles([ours, Proposal("another", theirs)]) == {1: first}
