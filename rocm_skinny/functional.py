@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from rocm_skinny import settings
 from rocm_skinny.calibration.calibrate import Layer, calibrate
-from rocm_skinny.calibration.rivals import torch_rival
+from rocm_skinny.calibration.rivals import torch_rival, torch_rival_to_race
 from rocm_skinny.dispatch.database import database_of
 from rocm_skinny.dispatch.operands import Unsupported, describe
 from rocm_skinny.dispatch.plan import Plan, expected_plan, refusal
@@ -100,7 +100,7 @@ def _choose(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tile | None:
     if isinstance(plan, Problem):
         if _capturing(x):
             raise Undecided
-        calibrate([Layer([weight.detach()], [plan], torch_rival())], show_progress=False)
+        calibrate([Layer([weight.detach()], [plan], torch_rival_to_race())], show_progress=False)
         _first_call_races += 1
         plan = _plan_or_problem(x, weight, bias)
     return plan.tile if isinstance(plan, Plan) else None

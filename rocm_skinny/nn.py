@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from rocm_skinny.calibration.calibrate import STOCK_WON, Layer, calibrate, load_problems, stock_won
-from rocm_skinny.calibration.rivals import torch_rival
+from rocm_skinny.calibration.rivals import torch_rival_to_race
 from rocm_skinny.functional import linear, raceable_problem, router
 from rocm_skinny.kernels.problem import Problem
 
@@ -86,7 +86,7 @@ def _calibrate(layers: list[nn.Linear]) -> set[int]:
                 alike.setdefault((problem, layer.weight.device), []).append(layer)
     if not alike:
         return set()
-    rival = torch_rival()
+    rival = torch_rival_to_race()
     groups = [
         Layer([layer.weight.detach() for layer in same], load_problems(problem, device), rival)
         for (problem, device), same in alike.items()

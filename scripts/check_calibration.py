@@ -34,7 +34,8 @@ def calibrate(workload: Workload) -> None:
     torch.cuda.synchronize()
     start = time.perf_counter()
     patch(model)
-    print(f"{workload.name}: patch took {time.perf_counter() - start:.1f} s")
+    seconds = time.perf_counter() - start
+    print(f"{workload.name}: patch took {seconds:.1f} s")
 
 
 def time_cell(entry: Entry, track: Track) -> Times:
@@ -56,6 +57,7 @@ def report(workload: Workload, entries: list[Entry]) -> None:
         track = Track(weights, rig.scratch, rig.timer, database_of(DEVICE))
         for entry in some:
             by_tokens.setdefault(entry.problem.tokens, []).append((calls, time_cell(entry, track)))
+    print(workload.name)
     print("tokens  step over the sweep's  mean share of the best  lowest speed-up over stock")
     for tokens, cells in sorted(by_tokens.items()):
         # Both modes together, as a sweep ranks them.
@@ -77,10 +79,11 @@ def main() -> None:
         os.environ[settings.CACHE] = folder
         if args.hide_shipped:
             plan.SHIPPED = Path(folder, "no tables")
-        for name in args.models:
-            workload = parse_workloads([name], [], ranks=1)[0]
+        workloads = [parse_workloads([name], [], ranks=1)[0] for name in args.models]
+        for workload in workloads:
             calibrate(workload)
-            with on_gpu(DEVICE):
+        with on_gpu(DEVICE):
+            for workload in workloads:
                 report(workload, entries)
 
 

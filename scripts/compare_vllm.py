@@ -144,7 +144,9 @@ def ask(pipe: Connection, *request: Any) -> dict[str, float]:
 
 
 def report(model: str, arms: list[Connection], test: str, size: int, rounds: int) -> None:
-    answers = [[ask(arm, test, size) for arm in arms] for _ in range(rounds)]
+    # Each goes first in turn, since the second finds the GPU hotter.
+    orders = [(-1) ** index for index in range(rounds)]
+    answers = [[ask(arm, test, size) for arm in arms[::order]][::order] for order in orders]
     for name in answers[0][0]:
         stock, ours = (statistics.median(pair[i][name] for pair in answers) for i in (0, 1))
         ratio = f"{stock / ours:.3f}x" if stock and ours else ""
@@ -155,7 +157,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=FAMILIES)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 64])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=6)
     args = parser.parse_args()
     most = max(args.batches)
     engines = {model: [start(model, switch, most) for switch in "01"] for model in args.models}

@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from rocm_skinny.calibration.candidates import few_tiles
 from rocm_skinny.calibration.race import Race, Track, on_gpu
-from rocm_skinny.calibration.rivals import Rival
-from rocm_skinny.calibration.scratch import Scratch
+from rocm_skinny.calibration.rivals import Rival, no_graphs
+from rocm_skinny.calibration.scratch import Scratch, copies_to_fill
 from rocm_skinny.calibration.timer import Timer, flush_bytes
 from rocm_skinny.dispatch.database import Database, database_of
 from rocm_skinny.dispatch.plan import Plan, measured_plan, refusal
@@ -21,6 +21,7 @@ from rocm_skinny.kernels.launcher import build_failure, prepare
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.kernels.variant import Variant
+from rocm_skinny.torch_internals import free_library_workspaces
 
 logger = logging.getLogger("rocm_skinny")
 STOCK_WON = "no kernel beat the stock path at any token count"
@@ -55,17 +56,20 @@ def load_problems(problem: Problem, device: torch.device) -> list[Problem]:
     return [*(replace(problem, tokens=tokens) for tokens in SKINNY_STEPS), *wide]
 
 
-def calibrate(layers: Sequence[Layer], show_progress: bool = True) -> bool:
-    """Give the database a plan for each problem, and say if any lacked one. Not in a capture."""
-    raced = False
+def calibrate(layers: Sequence[Layer], show_progress: bool = True) -> None:
+    """Afterwards the database has a plan for each problem. Never call this inside a capture."""
     for device in dict.fromkeys(layer.device for layer in layers):
         database = database_of(device)
         here = [layer for layer in layers if layer.device == device]
-        if not database.exempt and any(_unraced(x.problems, x.rival, database) for x in here):
-            with database.cache.locked(), on_gpu(device):
-                _calibrate(here, database, show_progress)
-            raced = True
-    return raced
+        if database.exempt or not any(_unraced(x.problems, x.rival, database) for x in here):
+            continue
+        # A capture leaves the library a workspace for its stream, 32 MiB on an H100.
+        captures = device.type == "cuda" and any("spaced" in x.rival.modes for x in here)
+        with database.cache.locked(), on_gpu(device):
+            can_free = captures and no_graphs()
+            _calibrate(here, database, show_progress)
+            if can_free:
+                free_library_workspaces()
 
 
 def stock_won(layer: Layer) -> bool:
@@ -140,12 +144,13 @@ def _race_layer(
     layer: Layer, tiles: dict[Problem, list[Tile]], spare: Iterable[Tensor], database: Database
 ) -> None:
     scratch, rival = Scratch(layer.device), layer.rival
-    timer = Timer(scratch.ballast(flush_bytes(database.arch), spare))
-    weights = scratch.rotation(layer.weights, _ROTATION_BYTES, _MOST_COPIES)
+    copies = copies_to_fill(layer.weights[0], _ROTATION_BYTES, _MOST_COPIES)
+    timer = Timer(scratch.ballast(flush_bytes(database.arch), [*layer.weights[copies:], *spare]))
+    weights = scratch.rotation(layer.weights, copies)
     track = Track(weights, scratch, timer, database)
     for problem, some in tiles.items():
         race = Race(track, problem)
-        if outcome := race.fastest(some, finalists=2, modes=["mixed"]):
+        if outcome := race.fastest(some, finalists=2, in_graphs="spaced" in rival.modes):
             times = race.duels(outcome.best, rival)
             entry = Entry(problem, rival.name, outcome.best, times, database.has_swept(problem))
             if is_conclusive(entry):

@@ -44,8 +44,12 @@ def _neighbours(rule: Tile, problem: Problem, arch: Architecture) -> list[Tile]:
         # x comes through the cache, not LDS. With as many rows as tokens, it is the lesser traffic.
         rows = max(2, problem.tokens)
         return [Tile("wave", rows, unroll=2), Tile("wave", rows, unroll=1, chunk=16)]
-    waves = 2 * rule.waves
-    return [replace(rule, rows=2 * rule.rows), replace(rule, waves=waves, split=waves)]
+    taller, more, fewer = replace(rule, rows=2 * rule.rows), 2 * rule.waves, max(1, rule.waves // 2)
+    return [
+        taller,
+        replace(taller, waves=fewer, split=fewer),
+        replace(rule, waves=more, split=more),
+    ]
 
 
 def all_tiles(problem: Problem, arch: Architecture) -> list[Tile]:

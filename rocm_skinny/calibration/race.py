@@ -15,7 +15,7 @@ from rocm_skinny.calibration.timer import Arm, Timer, duel
 from rocm_skinny.dispatch.database import Database
 from rocm_skinny.dispatch.operands import describe
 from rocm_skinny.dispatch.route import Router
-from rocm_skinny.dispatch.table import Duel, Mode
+from rocm_skinny.dispatch.table import GRAPH_TIMES, Duel, Mode
 from rocm_skinny.kernels.launcher import Launch, build_failure, spills
 from rocm_skinny.kernels.problem import VECTOR_ELEMENTS, Problem
 from rocm_skinny.kernels.reference import Reference
@@ -23,13 +23,13 @@ from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.kernels.variant import Variant
 
 # The weight on which results are checked. A layer's own may hold zeros or NaN.
-_SAMPLE_BYTES = 8 << 20
+_SAMPLE_BYTES, _SAMPLE_ROWS = 2 << 20, 1024
 _PREFETCH_MIB = 0, 2, 4, 8
 _HEAT_ROUNDS, _FINAL_ROUNDS, _DUEL_ROUNDS = 2, 3, 7
 _HEAT_COPIES = 8
 # In a queue, dependent launch skips a gap between kernels that a graph closes for the library too.
 # Measured on an H100 as 1 to 2 us.
-_LAUNCH_GAP_US = 1.4
+_LAUNCH_GAP_US = 2.0
 
 
 class TileFault(Exception):
@@ -54,7 +54,7 @@ class Track:
     ) -> None:
         self.weights, self.scratch, self.timer, self.database = weights, scratch, timer, database
         # An odd count of rows leaves every tile a ragged last program.
-        rows = min(len(weights[0]), _SAMPLE_BYTES // row_bytes(weights[0]) | 1)
+        rows = min(len(weights[0]), min(_SAMPLE_ROWS, _SAMPLE_BYTES // row_bytes(weights[0])) | 1)
         self.sample = scratch.like(weights[0], rows)
         self.proven: set[Variant] = set()
 
@@ -81,12 +81,12 @@ class Race:
         self._out = self.x.new_empty(problem.tokens, problem.out_features)
         sample_bias = None if self.bias is None else self.bias[: len(track.sample)]
         self._sample = self.x, track.sample, sample_bias
-        self._reference = Reference(*self._sample)
+        # On the host, since the GPU would keep its float64 kernels in memory for good.
+        host_bias = None if sample_bias is None else sample_bias.cpu()
+        self._reference = Reference(self.x.cpu(), track.sample.cpu(), host_bias)
 
-    def fastest(
-        self, tiles: Iterable[Tile], finalists: int, modes: Sequence[Mode | Literal["mixed"]]
-    ) -> Outcome | None:
-        """The best few go on to a final in `modes`. None if no tile is usable."""
+    def fastest(self, tiles: Iterable[Tile], finalists: int, in_graphs: bool) -> Outcome | None:
+        """The best few go on to a final. None if no tile is usable."""
         if not (tiles := [tile for tile in tiles if self.admits(tile)]):
             return None
         budgets = self._prefetch_budgets()
@@ -95,7 +95,10 @@ class Race:
         timings = self._track.timer.race(arms, copies, "mixed", _HEAT_ROUNDS)
         heats = {tile: timing.us for tile, timing in zip(tiles, timings, strict=True)}
         leaders = sorted(heats, key=heats.__getitem__)[:finalists]
+        if not in_graphs:  # a queue's gaps between kernels flatter a long prefetch
+            budgets = budgets[:2]
         final = [replace(tile, prefetch=budget) for tile in leaders for budget in budgets]
+        modes: Sequence[Mode | Literal["mixed"]] = GRAPH_TIMES if in_graphs else ["mixed"]
         times = self.mean_times([self.arm(tile) for tile in final], modes, _FINAL_ROUNDS)
         ranked = (tile for _, tile in sorted(zip(times, final, strict=True)))
         best = next((tile for tile in ranked if self._is_right(tile)), None)
@@ -150,7 +153,7 @@ class Race:
                 for index in range(len(self._track.weights)):
                     arm(index)
                 launch(*self._sample, out)
-                out[0, 0].item()  # waits for the kernels
+                out = out.cpu()  # waits for the kernels
             except RuntimeError as error:
                 raise TileFault(f"{tile} faulted, and the next start will not try it") from error
         ratio = self._reference.error_ratio(out)

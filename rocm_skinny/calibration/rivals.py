@@ -1,6 +1,8 @@
 """The stock paths that a kernel has to beat."""
 
 import contextlib
+import gc
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,6 +10,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from tqdm import TMonitor
 
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.dispatch.table import Mode
@@ -15,6 +18,7 @@ from rocm_skinny.dispatch.table import Mode
 # A layer that Python calls has to hold its own on the GPU and on the host.
 EAGER_MODES: tuple[Mode, ...] = "queued", "eager"
 GRAPH_MODES: tuple[Mode, ...] = ("spaced",)
+EAGER_OR_GRAPH_MODES: tuple[Mode, ...] = "spaced", "eager"
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,27 @@ class Rival:
 
 def torch_rival(modes: tuple[Mode, ...] = EAGER_MODES) -> Rival:
     return Rival(active_library(), modes)
+
+
+def torch_rival_to_race() -> Rival:
+    """A program may capture its layers later, so race in a graph where that disturbs nothing.
+
+    While this thread captures, another that draws random numbers on the GPU gets an error.
+    """
+    busy = [thread for thread in threading.enumerate() if not isinstance(thread, TMonitor)]
+    return torch_rival(EAGER_OR_GRAPH_MODES if len(busy) == 1 and no_graphs() else EAGER_MODES)
+
+
+def no_graphs() -> bool:
+    """Whether the process has no captured graph.
+
+    One that allocates nothing has no private pool, and one that gc has frozen has no referrer.
+    """
+    segments = torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else []
+    if any(any(segment["segment_pool_id"]) for segment in segments):
+        return False
+    graph = torch.cuda.CUDAGraph
+    return not any(type(found) is graph for found in gc.get_referrers(graph))
 
 
 def active_library() -> str:

@@ -46,11 +46,9 @@ class Scratch:
         offset = weight.data_ptr() % _ALIGNMENT_BYTES // weight.itemsize
         return self.random(rows, columns, weight.dtype, padding, offset)
 
-    def rotation(self, weights: list[Tensor], wanted_bytes: int, most: int) -> list[Tensor]:
+    def rotation(self, weights: list[Tensor], wanted: int) -> list[Tensor]:
         """Some of `weights`, which are alike, and as many random ones as it takes and fit."""
-        size = len(weights[0]) * row_bytes(weights[0])
-        wanted = max(1, min(most, wanted_bytes // size))
-        extra = min(wanted - len(weights), self.room() // size)
+        extra = min(wanted - len(weights), self.room() // (len(weights[0]) * row_bytes(weights[0])))
         return weights[:wanted] + [self.like(weights[0], len(weights[0])) for _ in range(extra)]
 
     def ballast(self, size: int, spare: Iterable[Tensor]) -> list[Tensor]:
@@ -78,6 +76,10 @@ class Scratch:
         # The caller's thread may allocate from a compiler's or vLLM's pool, which would keep this.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(allocate_for_caller).result()
+
+
+def copies_to_fill(weight: Tensor, size: int, most: int) -> int:
+    return max(1, min(most, size // (len(weight) * row_bytes(weight))))
 
 
 def row_bytes(weight: Tensor) -> int:

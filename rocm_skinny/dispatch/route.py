@@ -77,17 +77,20 @@ class Router:
             shape, dtype = x.shape, x.dtype
             if dtype not in KERNEL_DTYPES or x.numel() > self.most_tokens * shape[-1]:
                 return None
-            device, misalignment = x.device, (x.data_ptr() | weight.data_ptr()) % VECTOR_BYTES
-            key: tuple[Any, ...]
-            key = shape, x.stride(), dtype, device, weight.shape, weight.stride(), misalignment
+            device = x.device
+            key: tuple[Any, ...] = shape, x.stride(), dtype, device, weight.shape, weight.stride()
             if bias is not None:
                 if type(bias) not in PLAIN_TENSORS:
                     return None
                 key += bias.shape, bias.stride()
+            route = self._routes.get(key)
+            if route == ():  # the stock path is right for any call, so it is spared the rest
+                return None
+            if (x.data_ptr() | weight.data_ptr()) % VECTOR_BYTES:
+                key += ("unaligned",)
+                route = self._routes.get(key)
         except (IndexError, RuntimeError):  # a scalar, sparse, nested or transformed operand
             return None
-        route = self._routes.get(key)
-        # The stock path is right for any call, so it is spared the remaining checks.
         if (
             route == ()
             or needs_torch(x, weight, bias)

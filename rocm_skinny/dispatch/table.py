@@ -91,13 +91,18 @@ class Entry(Record, frozen=True):
         """A sweep alone times the chained mode. A calibration tries only a few tiles."""
         return "chained" in self.times
 
+    def duel(self, mode: Mode) -> Duel | None:
+        """A graph can stand in for a queue, since it shows the smaller lead."""
+        return self.times.get(mode) or (self.times.get("spaced") if mode == "queued" else None)
+
     def covers(self, modes: Collection[Mode]) -> bool:
-        return all(mode in self.times for mode in modes)
+        return all(map(self.duel, modes))
 
     def wins(self, modes: Collection[Mode]) -> bool:
         """Won in one of `modes`, and lost neither in them nor in any measure of GPU time."""
         relevant = [duel for mode, duel in self.times.items() if mode in modes or mode != "eager"]
-        return any(self.times[mode].won for mode in modes) and not any(d.lost for d in relevant)
+        won = any(duel and duel.won for duel in map(self.duel, modes))
+        return won and not any(duel.lost for duel in relevant)
 
     def without_detail(self) -> "Entry":
         return Entry(self.problem, self.rival, self.tile, self.times)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from rocm_skinny.calibration.calibrate import Layer, build_tiles, calibrate, tiles_to_race
 from rocm_skinny.calibration.race import on_gpu
-from rocm_skinny.calibration.rivals import active_library, torch_rival
+from rocm_skinny.calibration.rivals import EAGER_OR_GRAPH_MODES, active_library, torch_rival
 from rocm_skinny.calibration.timer import Arm, duel
 from rocm_skinny.dispatch.database import database_of
 from rocm_skinny.dispatch.table import Mode
@@ -31,7 +31,7 @@ def bench(
     problems: Sequence[Problem], device: torch.device, modes: Sequence[Mode] = MODES
 ) -> Results:
     """Raises ArithmeticError sooner than time a kernel whose result is wrong."""
-    database, rival, cells = database_of(device), torch_rival(), []
+    database, rival, cells = database_of(device), torch_rival(EAGER_OR_GRAPH_MODES), []
     with on_gpu(device), tqdm(desc="Timing", total=len(problems), unit="cell", leave=False) as bar:
         build_tiles(tiles_to_race(problems, rival, database), database, device)
         rig = Rig(device)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rocm_skinny.calibration.rivals import active_library, libraries, using
-from rocm_skinny.calibration.scratch import Scratch
+from rocm_skinny.calibration.scratch import Scratch, copies_to_fill
 from rocm_skinny.calibration.timer import Arm, Timer, flush_bytes
 from rocm_skinny.dispatch.database import database_of
 from rocm_skinny.kernels.problem import Problem
@@ -23,7 +23,7 @@ class Rig:
     def weights(self, problem: Problem, most_copies: int) -> list[Tensor]:
         dtype = getattr(torch, problem.dtype)
         first = self.scratch.random(*problem.shape, dtype, problem.padding)
-        return self.scratch.rotation([first], _ROTATION_BYTES, most_copies)
+        return self.scratch.rotation([first], copies_to_fill(first, _ROTATION_BYTES, most_copies))
 
 
 def library_arms(x: Tensor, weights: list[Tensor], bias: Tensor | None) -> dict[str, Arm]:

@@ -91,7 +91,7 @@ def _tiles(problem: Problem, database: Database) -> list[Tile]:
 
 
 def _sweep(race: Race, problem: Problem, tiles: list[Tile], track: Track) -> Entry | None:
-    outcome = race.fastest(tiles, _FINALISTS, GRAPH_TIMES)
+    outcome = race.fastest(tiles, _FINALISTS, in_graphs=True)
     if outcome is None:
         return None
     rival = torch_rival(("chained", "spaced", "queued", "eager"))

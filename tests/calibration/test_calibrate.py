@@ -2,6 +2,7 @@
 
 import cProfile
 import dataclasses
+import re
 import threading
 
 import pytest
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from rocm_skinny import SkinnyLinear, Tile, explain, functional, linear, patch
-from rocm_skinny.calibration import calibrate, race
+from rocm_skinny.calibration import calibrate, race, rivals
 from rocm_skinny.calibration.timer import Timer, TimingError
 from rocm_skinny.dispatch.table import SKINNY_STEPS
 from rocm_skinny.kernels import launcher
@@ -52,7 +53,7 @@ def test_the_first_call_races_the_rules_tile_and_its_neighbours(clock, restart, 
     assert "the first call will race it" in explain(x, weight).reason
     assert not clock.timed
     plan = plan_after_first_call(x, weight)
-    assert "2.00x queued, 2.00x eager" in plan.reason
+    assert re.search("2.00x (queued|spaced), 2.00x eager", plan.reason)
     assert launches[-1].tile == plan.tile
     assert 2 <= len({bare(launch.tile) for _, launch in clock.timed}) <= 6
     clock.timed.clear()
@@ -127,12 +128,25 @@ def test_a_loss_under_a_profiler_is_not_remembered(tiles, clock, restart):
     assert not restart().entries()
 
 
-@pytest.mark.parametrize(("gpu_us", "taken"), [(9, False), (8, True)])
-def test_a_lead_that_a_graph_would_take_away_does_not_count(gpu_us, taken, tiles, clock, restart):
+@pytest.mark.parametrize(("gpu_us", "taken"), [(9, False), (7, True)])
+def test_a_lead_that_a_graph_would_take_away_does_not_count(
+    gpu_us, taken, tiles, clock, restart, monkeypatch
+):
+    monkeypatch.setattr(rivals, "no_graphs", lambda: False)
     database = restart()
     database.arch = dataclasses.replace(database.arch, dependent_launch=True)
     clock.ours = lambda *_: gpu_us
     assert bool(plan_after_first_call().tile) == taken
+
+
+@pytest.mark.parametrize(("threads", "mode"), [(1, "spaced"), (2, "queued")])
+def test_a_race_captures_only_where_no_other_thread_runs(
+    threads, mode, tiles, restart, monkeypatch
+):
+    monkeypatch.setattr(rivals, "no_graphs", lambda: True)
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread()] * threads)
+    plan = plan_after_first_call()
+    assert (plan.tile, f"2.00x {mode}, 2.00x eager" in plan.reason) == (GOOD, True)
 
 
 def test_each_guise_of_a_shape_has_a_race_of_its_own(tiles, clock, restart):

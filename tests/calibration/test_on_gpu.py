@@ -1,5 +1,7 @@
 """Calibration with the real timer. No test here depends on a close race."""
 
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from torch import nn
 
 from rocm_skinny import Tile, explain, linear, patch
 from rocm_skinny.calibration import calibrate
-from rocm_skinny.calibration.rivals import active_library, libraries, using
+from rocm_skinny.calibration.rivals import active_library, libraries, no_graphs, using
 from rocm_skinny.dispatch.table import Entry
 from tests.support import DEVICE, assert_right, kernels_run, python, randn
 
@@ -56,19 +58,29 @@ def test_a_first_call_under_the_compilers_own_graphs():
 
 
 @pytest.mark.usefixtures("_ours_wins")
-def test_patch_leaves_memory_and_random_state_as_it_found_them():
+@pytest.mark.parametrize("threads", [1, 2], ids=["in graphs", "in a queue"])
+def test_patch_leaves_memory_and_random_state_as_it_found_them(threads, monkeypatch):
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread()] * threads)
     layer = nn.Linear(1024, 512, device=DEVICE, dtype=torch.bfloat16)
     with torch.no_grad():
         for tokens in 1, 16:  # the libraries' own workspaces
-            layer(randn(tokens, 1024)).double() @ torch.ones(512, 2, device=DEVICE).double()
+            layer(randn(tokens, 1024))
     torch.cuda.empty_cache()
     before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     state = torch.cuda.get_rng_state()
     patch(layer)
-    assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == before
+    assert torch.cuda.memory_allocated() <= before[0]
+    assert torch.cuda.memory_reserved() <= before[1]
     assert torch.equal(state, torch.cuda.get_rng_state())
     with torch.no_grad():
         assert "measured" in explain(randn(1, 1024), layer.weight, layer.bias).reason
+
+
+def test_a_graph_without_a_pool_keeps_its_workspace():
+    graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device=DEVICE)
+    with torch.cuda.graph(graph):
+        counter += 1
+    assert not no_graphs()
 
 
 def test_blocking_launches_give_the_stock_path_and_no_hang():

@@ -12,18 +12,12 @@ from rocm_skinny.integrations.vllm.ranks import Proposal, agree
 from rocm_skinny.kernels.launcher import BuildError, preload
 from rocm_skinny.kernels.problem import MAX_TOKENS
 from rocm_skinny.kernels.variant import Variant
-from rocm_skinny.torch_internals import free_library_workspaces
 
 
 def settle(weights: dict[Kind, list[Tensor]]) -> None:
     """Every rank has to call this."""
     layers = {kind: _layer(kind, same) for kind, same in weights.items()}
-    # vLLM would count the workspaces that a race leaves as weights. Graphs live in private pools.
-    used = torch.cuda.is_initialized()
-    no_graphs = used and not any(any(s["segment_pool_id"]) for s in torch.cuda.memory_snapshot())
-    if calibrate(list(layers.values())) and no_graphs:
-        free_library_workspaces()
-        torch.cuda.empty_cache()
+    calibrate(list(layers.values()))
     tiles = {kind.name: _winners(kind, layer) for kind, layer in layers.items()}
     for _ in "own", "agreed":  # either may fail to compile on one rank
         tiles = agree({k.name: _propose(k, tiles[k.name], x.device) for k, x in layers.items()})
