@@ -41,9 +41,10 @@ def calibrate(workload: Workload) -> None:
 def time_cell(entry: Entry, track: Track) -> Times:
     race = Race(track, entry.problem)
     stock = library_arms(race.x, track.weights, race.bias)[active_library()]
-    tiles = entry.tile, explain(race.x, track.weights[0], race.bias).tile
-    arms = [stock, *(race.arm(tile) if tile else stock for tile in tiles)]
-    return [race.mean_times(arms, [mode], ROUNDS) for mode in GRAPH_TIMES]
+    tile = explain(race.x, track.weights[0], race.bias).tile
+    arms = [stock, race.arm(entry.tile), *([race.arm(tile)] if tile else [])]
+    times = (race.mean_times(arms, [mode], ROUNDS) for mode in GRAPH_TIMES)
+    return [[us[0], us[1], us[2 if tile else 0]] for us in times]
 
 
 def report(workload: Workload, entries: list[Entry]) -> None:
@@ -58,14 +59,15 @@ def report(workload: Workload, entries: list[Entry]) -> None:
         for entry in some:
             by_tokens.setdefault(entry.problem.tokens, []).append((calls, time_cell(entry, track)))
     print(workload.name)
-    print("tokens  step over the sweep's  mean share of the best  lowest speed-up over stock")
+    print("tokens  step over the sweep's  share of the best  lowest over stock  left to stock")
     for tokens, cells in sorted(by_tokens.items()):
         # Both modes together, as a sweep ranks them.
         sums = [(n, *map(sum, zip(*times, strict=True))) for n, times in cells]
         step = sum(n * ours for n, _, _, ours in sums) / sum(n * best for n, _, best, _ in sums)
         share = statistics.fmean(min(1, best / ours) for _, _, best, ours in sums)
         lowest = min(stock / ours for _, times in cells for stock, _, ours in times)
-        print(f"{tokens:6}{step:23.3f}{share:24.1%}{lowest:28.2f}", flush=True)
+        left = sum(stock == ours for _, stock, _, ours in sums)
+        print(f"{tokens:6}{step:23.3f}{share:19.1%}{lowest:19.2f}{left:15}", flush=True)
 
 
 def main() -> None:

@@ -25,7 +25,8 @@ from rocm_skinny.torch_internals import free_library_workspaces
 
 logger = logging.getLogger("rocm_skinny")
 STOCK_WON = "no kernel beat the stock path at any token count"
-_ROTATION_BYTES, _MOST_COPIES = 256 << 20, 16
+# A round over less than about 1 GiB of large weights varies by as much as we can gain on them.
+_OWN_BYTES, _SCRATCH_BYTES, _MOST_COPIES = 1 << 30, 512 << 20, 16
 _MOST_NOISE = 0.1
 
 
@@ -144,7 +145,12 @@ def _race_layer(
     layer: Layer, tiles: dict[Problem, list[Tile]], spare: Iterable[Tensor], database: Database
 ) -> None:
     scratch, rival = Scratch(layer.device), layer.rival
-    copies = copies_to_fill(layer.weights[0], _ROTATION_BYTES, _MOST_COPIES)
+    own, scratched = (
+        copies_to_fill(layer.weights[0], size, _MOST_COPIES)
+        for size in (_OWN_BYTES, _SCRATCH_BYTES)
+    )
+    # Half of the layer's own weights stay spare, for emptying the cache on a full GPU.
+    copies = max(min(own, (len(layer.weights) + 1) // 2), scratched)
     timer = Timer(scratch.ballast(flush_bytes(database.arch), [*layer.weights[copies:], *spare]))
     weights = scratch.rotation(layer.weights, copies)
     track = Track(weights, scratch, timer, database)

@@ -48,7 +48,9 @@ def _neighbours(rule: Tile, problem: Problem, arch: Architecture) -> list[Tile]:
     return [
         taller,
         replace(taller, waves=fewer, split=fewer),
+        replace(taller, waves=more, split=more),
         replace(rule, waves=more, split=more),
+        replace(rule, unroll=min(2 * rule.unroll, _UNROLLS[-1])),
     ]
 
 

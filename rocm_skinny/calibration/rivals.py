@@ -17,8 +17,9 @@ from rocm_skinny.dispatch.table import Mode
 
 # A layer that Python calls has to hold its own on the GPU and on the host.
 EAGER_MODES: tuple[Mode, ...] = "queued", "eager"
+# vLLM puts another kernel between any two matmuls. Other programs may not.
 GRAPH_MODES: tuple[Mode, ...] = ("spaced",)
-EAGER_OR_GRAPH_MODES: tuple[Mode, ...] = "spaced", "eager"
+EAGER_OR_GRAPH_MODES: tuple[Mode, ...] = "chained", "spaced", "eager"
 
 
 @dataclass(frozen=True)

@@ -88,8 +88,8 @@ class Entry(Record, frozen=True):
 
     @property
     def is_sweep(self) -> bool:
-        """A sweep alone times the chained mode. A calibration tries only a few tiles."""
-        return "chained" in self.times
+        """A sweep alone times both a graph and a queue. A calibration tries only a few tiles."""
+        return "chained" in self.times and "queued" in self.times
 
     def duel(self, mode: Mode) -> Duel | None:
         """A graph can stand in for a queue, since it shows the smaller lead."""

@@ -12,6 +12,7 @@ from torch import nn
 
 from rocm_skinny import SkinnyLinear, Tile, explain, functional, linear, patch
 from rocm_skinny.calibration import calibrate, race, rivals
+from rocm_skinny.calibration.rivals import EAGER_OR_GRAPH_MODES, Rival
 from rocm_skinny.calibration.timer import Timer, TimingError
 from rocm_skinny.dispatch.table import SKINNY_STEPS
 from rocm_skinny.kernels import launcher
@@ -112,6 +113,15 @@ def test_stock_is_beaten_only_by_more_than_the_noise(
     monkeypatch.setattr(race, "_LAUNCH_GAP_US", 0)
     clock.ours, clock.spread = lambda _, mode: host_us if mode == "eager" else gpu_us, spread
     assert bool(plan_after_first_call().tile) == taken
+
+
+def test_a_loss_back_to_back_counts_too(tiles, clock, monkeypatch):
+    monkeypatch.setattr(
+        functional, "torch_rival_to_race", lambda: Rival("cublas", EAGER_OR_GRAPH_MODES)
+    )
+    monkeypatch.setattr(rivals, "active_library", lambda: "cublas")
+    clock.ours = lambda _, mode: 11 if mode == "chained" else 5
+    assert "no clear win" in plan_after_first_call().reason
 
 
 def test_a_loss_on_a_busy_gpu_is_not_remembered(tiles, clock, restart):

@@ -26,7 +26,7 @@ TILE, PROBLEM = Tile("matrix", 16, 1), Problem(1, 64, 64)
 WIN, LOSS = Duel(1, 2, 0.01), Duel(2, 1, 0.01)
 
 
-def entry(problem=PROBLEM, duel=WIN, modes=("chained", "spaced"), tile=TILE):
+def entry(problem=PROBLEM, duel=WIN, modes=("chained", "spaced", "queued"), tile=TILE):
     return Entry(problem, "hipblaslt", tile, dict.fromkeys(modes, duel))
 
 
