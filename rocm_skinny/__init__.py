@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from rocm_skinny.nn import unpatch as unpatch
     from rocm_skinny.wvsplitk import wvSplitK as wvSplitK
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "linear": "functional",

@@ -90,7 +90,7 @@ x = torch.ones(1, 72, dtype=torch.bfloat16, device="cuda")
 print(rocm_skinny.linear(x, x).item(), rocm_skinny.explain(x, x).reason)
 """
     done = python("-c", code, CUDA_LAUNCH_BLOCKING="1", AMD_SERIALIZE_KERNEL="3")
-    assert done.stdout.startswith("72.0 not calibrated: launches block")
+    assert done.stdout.startswith("72.0 not calibrated: TimingError: launches block")
 
 
 def test_each_library_can_be_switched_to_and_back():
