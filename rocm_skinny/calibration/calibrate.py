@@ -27,6 +27,7 @@ logger = logging.getLogger("rocm_skinny")
 STOCK_WON = "no kernel beat the stock path at any token count"
 # A round over less than about 1 GiB of large weights varies by as much as we can gain on them.
 _OWN_BYTES, _SCRATCH_BYTES, _MOST_COPIES = 1 << 30, 512 << 20, 16
+# Noisier than this, the GPU was busy with other work.
 _MOST_NOISE = 0.1
 
 

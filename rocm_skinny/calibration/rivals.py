@@ -41,16 +41,19 @@ def torch_rival_to_race() -> Rival:
 
     While this thread captures, another that draws random numbers on the GPU gets an error.
     """
-    busy = [thread for thread in threading.enumerate() if not isinstance(thread, TMonitor)]
-    return torch_rival(EAGER_OR_GRAPH_MODES if len(busy) == 1 and no_graphs() else EAGER_MODES)
+    threads = [thread for thread in threading.enumerate() if not isinstance(thread, TMonitor)]
+    return torch_rival(EAGER_OR_GRAPH_MODES if len(threads) == 1 and no_graphs() else EAGER_MODES)
 
 
 def no_graphs() -> bool:
-    """Whether the process has no captured graph.
+    """Whether the process is known to have no captured graph.
 
-    One that allocates nothing has no private pool, and one that gc has frozen has no referrer.
+    Two signs, since a graph that allocates nothing has no pool, and gc hides a frozen one.
     """
-    segments = torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else []
+    try:
+        segments = torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else []
+    except RuntimeError:  # only torch's own allocator can tell
+        return False
     if any(any(segment["segment_pool_id"]) for segment in segments):
         return False
     graph = torch.cuda.CUDAGraph

@@ -159,6 +159,15 @@ def test_a_race_captures_only_where_no_other_thread_runs(
     assert (plan.tile, f"2.00x {mode}, 2.00x eager" in plan.reason) == (GOOD, True)
 
 
+def test_an_allocator_without_snapshots_means_a_race_in_a_queue(monkeypatch):
+    def refuse():
+        raise RuntimeError("cudaMallocAsync does not yet support snapshot")
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", refuse)
+    assert not rivals.no_graphs()
+
+
 def test_each_guise_of_a_shape_has_a_race_of_its_own(tiles, clock, restart):
     x, weight = randn(2, 64), randn(16, 64)
     for operands in [

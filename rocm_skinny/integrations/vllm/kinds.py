@@ -31,8 +31,9 @@ class Kind:
         # Whether the bias reaches `apply` depends on the rank and on the caller.
         self.biases = (False, True) if getattr(layer, "bias", None) is not None else (False,)
         # The stock dispatch is steered by flags on the layer, and on the CPU by a function.
-        self._steering = {name: v for name, v in vars(layer).items() if isinstance(v, bool)}
-        self._steering["cpu_linear"] = F.linear  # type: ignore[assignment]
+        flags = {name: value for name, value in vars(layer).items() if isinstance(value, bool)}
+        # A class, since copying the flags on each call would slow the rival in a race.
+        self._stand_in = type("StandIn", (SimpleNamespace,), {**flags, "cpu_linear": F.linear})
         self.rival = self._rival(layer)
         self.name = (
             f"{type(self.method).__name__} {problem.out_features}x{problem.in_features}"
@@ -50,8 +51,7 @@ class Kind:
         return dataclasses.replace(self.problem, tokens=tokens, has_bias=has_bias)
 
     def stock(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        stand_in = SimpleNamespace(weight=weight, **self._steering)
-        return type(self.method).apply(self.method, stand_in, x, bias)
+        return type(self.method).apply(self.method, self._stand_in(weight=weight), x, bias)
 
     def _choose(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tile | None:
         """Only what was checked and compiled at load: nothing is raced while serving."""
