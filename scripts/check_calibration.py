@@ -51,7 +51,7 @@ def report(workload: Workload, entries: list[Entry]) -> None:
     by_tokens: dict[int, list[tuple[int, Times]]] = {}
     rig = Rig(DEVICE)
     for matmul, calls in workload.calls.items():
-        some = [e for e in entries if Matmul(*e.problem.shape, e.problem.has_bias) == matmul]
+        some = [e for e in entries if Matmul.of(e.problem) == matmul]
         if not some:
             raise SystemExit(f"the sweep lacks {matmul}")
         weights = rig.weights(some[0].problem, COPIES)

@@ -1,7 +1,6 @@
 """Operands, checks and fresh processes for the tests."""
 
 import contextlib
-import dataclasses
 import os
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 from typer.testing import CliRunner
 
+from rocm_skinny import linear
 from rocm_skinny.cli import app
 from rocm_skinny.dispatch.operands import describe
 from rocm_skinny.kernels.launcher import Launch, gpu_of
@@ -37,10 +37,6 @@ def amid_nans(values, gap=0, offset=0):
     return buffer.as_strided(values.shape, (columns + gap, 1), offset).copy_(values)
 
 
-def bare(tile):
-    return dataclasses.replace(tile, prefetch=0)
-
-
 def run_tile(tile, x, weight, bias=None):
     """Launch one tile, with no dispatch and no fallback, between sentinels that must survive."""
     problem, strides = describe(x, weight, bias)
@@ -65,6 +61,18 @@ def kernels_run():
         yield names
         torch.cuda.synchronize()
     names += [event.name for event in trace.events() if event.name.startswith("skinny_")]
+
+
+def kernels_in_a_compiled_replay(x, weight):
+    """Checks the result of `linear` under the compiler's own graphs, and names our kernels."""
+    torch.compiler.reset()
+    compiled = torch.compile(linear, mode="reduce-overhead", fullgraph=True)
+    for _ in range(3):
+        compiled(x, weight)
+    with kernels_run() as names:
+        out = compiled(x.normal_(), weight)
+    assert_right(out, x, weight)
+    return names
 
 
 def invoke(*arguments):

@@ -29,7 +29,7 @@ def few_tiles(problem: Problem, database: Database) -> list[Tile]:
     gpu, suggestions = database.gpu, database.suggestions(problem)
     rule = rule_tile(problem, gpu)
     assert rule
-    suggested = list(dict.fromkeys(replace(entry.tile, prefetch=0) for entry in suggestions))
+    suggested = list(dict.fromkeys(entry.tile.without_prefetch for entry in suggestions))
     swept = bool(suggestions) and suggestions[0].problem.shape == problem.shape
     tiles = [*suggested[: 1 if swept else _SUGGESTIONS], rule]
     if len(tiles) <= _SUGGESTIONS:
@@ -63,15 +63,17 @@ def all_tiles(problem: Problem, arch: Architecture) -> list[Tile]:
 
 @functools.cache
 def _grid(tokens: int, vectorised: bool, arch: Architecture) -> list[Tile]:
-    rows, programs = _WAVE_GRID["hip" if arch.backend == "hip" else "cuda"]
+    wave_rows, programs = _WAVE_GRID["hip" if arch.backend == "hip" else "cuda"]
     chunks = CHUNKS if vectorised else CHUNKS[:1]
     tiles = [
         Tile("wave", *sizes, *program)
-        for *sizes, program in itertools.product(rows, _UNROLLS, chunks, programs)
+        for *sizes, program in itertools.product(wave_rows, _UNROLLS, chunks, programs)
     ]
     tiles += [
-        Tile("matrix", *sizes, *[waves] * 2)
-        for *sizes, waves in itertools.product(_MATRIX_ROWS, _UNROLLS, chunks, _MATRIX_WAVES)
+        Tile("matrix", rows, unroll, chunk, waves, split=waves)
+        for rows, unroll, chunk, waves in itertools.product(
+            _MATRIX_ROWS, _UNROLLS, chunks, _MATRIX_WAVES
+        )
     ]
     problem = Problem(tokens, 1, 1)
     return [

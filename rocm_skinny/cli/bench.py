@@ -88,7 +88,11 @@ def print_results(results: Results, workloads: list[Workload], old: Results | No
         ["shape", "padding", "tokens", "kernel", *modes, "GB/s", "share", *others],
         (
             [
-                *(_matmul(cell), cell.problem.padding * ELEMENT_BYTES, cell.problem.tokens),
+                *(
+                    Matmul.of(cell.problem),
+                    cell.problem.padding * ELEMENT_BYTES,
+                    cell.problem.tokens,
+                ),
                 cell.kernel,
                 *(_times(cell, mode, earlier.get(cell.problem)) for mode in modes),
                 *(f"{cell.gb_per_s:.0f}", f"{cell.gb_per_s / bandwidth:.0%}"),
@@ -112,10 +116,6 @@ def print_results(results: Results, workloads: list[Workload], old: Results | No
         typer.echo(f"\nCompared {shared} of {len(cells)} cells with a run on {old.stamp}")
 
 
-def _matmul(cell: Cell) -> Matmul:
-    return Matmul(*cell.problem.shape, cell.problem.has_bias)
-
-
 def _times(cell: Cell, mode: Mode, old: Cell | None) -> str:
     now = cell.times[mode]
     change = movement(now, old.times[mode]) if old and mode in old.times else None
@@ -126,12 +126,14 @@ def _times(cell: Cell, mode: Mode, old: Cell | None) -> str:
 def _summary_rows(workload: Workload, cells: list[Cell], modes: list[Mode]) -> list[list[object]]:
     groups: dict[tuple[int, int], list[Cell]] = {}
     for cell in cells:
-        if _matmul(cell) in workload.calls:
+        if Matmul.of(cell.problem) in workload.calls:
             groups.setdefault((cell.problem.padding, cell.problem.tokens), []).append(cell)
     rows: list[list[object]] = []
     for (padding, tokens), some in sorted(groups.items()):
         spreads = [Spread.of(cell.times[mode].speedup for cell in some) for mode in modes]
-        weighted = [(workload.calls[_matmul(cell)], cell.times["spaced"]) for cell in some]
+        weighted = [
+            (workload.calls[Matmul.of(cell.problem)], cell.times["spaced"]) for cell in some
+        ]
         step = sum(n * t.stock_us for n, t in weighted) / sum(n * t.ours_us for n, t in weighted)
         label = [workload.name, padding * ELEMENT_BYTES, tokens]
         rows.append([*label, *spreads, f"{step:.2f}" if workload.is_model else ""])

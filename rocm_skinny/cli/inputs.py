@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from rocm_skinny import settings
-from rocm_skinny.dispatch.table import read_table
+from rocm_skinny.dispatch.table import read_named_table
 from rocm_skinny.files import FileError
 from rocm_skinny.kernels.problem import ELEMENT_BYTES, MAX_FEATURES, Problem
 from rocm_skinny.tuning.cases import MODELS, SHAPE_SETS
@@ -71,8 +71,7 @@ def check_environment(*packages: str) -> None:
         fail(f"this command needs {' and '.join(missing)}; install the build for your GPU")
     with failing_on(settings.SettingError):
         settings.enabled()
-        if path := settings.named_table():
-            read_table(path)
+        read_named_table()
 
 
 def check_writable(path: Path | None) -> None:

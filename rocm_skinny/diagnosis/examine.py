@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from rocm_skinny import __version__, settings
 from rocm_skinny.diagnosis.finding import Finding, fault
 from rocm_skinny.diagnosis.plugin import check_plugin
-from rocm_skinny.dispatch.table import read_table
+from rocm_skinny.dispatch.table import read_named_table
 from rocm_skinny.files import FileError
 
 _OLDEST = {"torch": (2, 11), "triton": (3, 6)}
@@ -43,8 +43,7 @@ def examine() -> Iterator[Finding]:
 def _check_settings() -> Iterator[Finding]:
     try:
         settings.enabled()
-        if path := settings.named_table():
-            read_table(path)
+        read_named_table()
     except settings.SettingError as error:
         yield fault("Settings", str(error), f"Set {settings.SWITCH} to 0 or 1, or unset it.")
     except FileError as error:

@@ -1,6 +1,5 @@
 """All that has been measured for one GPU: in the table that the user names, the cache, or by us."""
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Collection, Iterator
@@ -27,7 +26,7 @@ from rocm_skinny.dispatch.table import (
     Stamp,
     Table,
     problems_to_measure,
-    read_table,
+    read_named_table,
 )
 from rocm_skinny.kernels import KERNEL_VERSION
 from rocm_skinny.kernels.launcher import gpu_of
@@ -47,12 +46,12 @@ class Database:
         self.exempt = gpu == INTERPRETER
         # For this process only: stock plans for what could not be measured well enough to keep.
         self.setbacks: dict[tuple[Problem, str], Plan] = {}
-        path = settings.named_table()
-        self._named = [read_table(path)] if path else []
-        if self._named and self._named[0].stamp != stamp:
+        named = read_named_table()
+        self._named = [named] if named else []
+        if named and named.stamp != stamp:
             logger.warning(
                 "rocm_skinny takes no plan from %s: it was made for %s, and this is %s",
-                *(path, self._named[0].stamp, stamp),
+                *(settings.named_table(), named.stamp, stamp),
             )
         self._indexed: Table | None = None
         self._index: dict[tuple[Problem, str], list[Entry]] = {}
@@ -102,7 +101,7 @@ class Database:
         return self._rejected
 
     def rejects(self, tile: Tile) -> bool:
-        return bool(self.rejected) and dataclasses.replace(tile, prefetch=0) in self.rejected
+        return bool(self.rejected) and tile.without_prefetch in self.rejected
 
     def reject(self, tile: Tile, reason: str) -> None:
         logger.warning("rocm_skinny will not use %s: %s", tile, reason)
@@ -126,7 +125,7 @@ class Database:
         rejected = frozenset[Tile]()
         for table in (*self._named, cached, *shipped_tables(self.gpu)):
             if table.stamp == self.stamp:
-                rejected |= {dataclasses.replace(r.tile, prefetch=0) for r in table.rejected}
+                rejected |= {r.tile.without_prefetch for r in table.rejected}
                 for entry in table.entries:
                     index.setdefault((entry.problem, entry.rival), []).append(entry)
         swept = (e.problem for alike in index.values() for e in alike if e.is_sweep)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from rocm_skinny import settings
 from rocm_skinny.arch import ARCHITECTURES
 from rocm_skinny.files import FileError, convert, read_json
 from rocm_skinny.kernels import KERNEL_VERSION
@@ -128,7 +129,8 @@ class Table(Record, frozen=True):
         alike: dict[tuple[object, ...], list[Entry]] = {}
         for entry in (*self.entries, *entries):
             problem = entry.problem
-            key = *problem.shape, *list(vars(problem).values())[3:], entry.rival, problem.tokens
+            layout = problem.dtype, problem.has_bias, problem.rows_aligned, problem.padding
+            key = *problem.shape, *layout, entry.rival, problem.tokens
             alike[key] = [entry, *(e for e in alike.get(key, []) if not entry.covers(e.times))]
         by_tile = {rejection.tile: rejection for rejection in (*self.rejected, *rejected)}
         return Table(
@@ -185,3 +187,9 @@ def read_table(path: Path) -> Table:
         except TileError as error:
             raise FileError(path, f"{error} - {at}.tile`") from error
     return table
+
+
+def read_named_table() -> Table | None:
+    """The one that the user names in the environment, if any. Raises FileError."""
+    path = settings.named_table()
+    return read_table(path) if path else None

@@ -1,7 +1,7 @@
 """How a kernel divides its work, and the one check of whether that can work."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from rocm_skinny.arch import Architecture
@@ -50,6 +50,11 @@ class Tile:
     def label(self) -> str:
         """The fields in order, as in "wave 2 2 8 4 4 0"."""
         return " ".join(map(str, vars(self).values()))
+
+    @property
+    def without_prefetch(self) -> "Tile":
+        """Tiles that differ only in their prefetch run the same binary."""
+        return replace(self, prefetch=0)
 
     @property
     def teams(self) -> int:

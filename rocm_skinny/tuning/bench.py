@@ -1,7 +1,5 @@
 """Time `SkinnyLinear` beside `nn.Linear`, as users call them."""
 
-import dataclasses
-import itertools
 from collections.abc import Sequence
 
 import torch
@@ -20,7 +18,7 @@ from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.reference import error_ratio
 from rocm_skinny.nn import SkinnyLinear
 from rocm_skinny.tuning.results import Cell, Results
-from rocm_skinny.tuning.rig import Rig, library_arms
+from rocm_skinny.tuning.rig import Rig, by_layer, library_arms
 
 MODES: tuple[Mode, ...] = "chained", "spaced", "eager"
 _ROUNDS, _COPIES = 5, 160
@@ -36,8 +34,8 @@ def bench(
         build_tiles(tiles_to_race(problems, rival, database), database, device)
         rig = Rig(device)
         bandwidth = _bandwidth(rig)
-        for layer, alike in itertools.groupby(problems, lambda p: dataclasses.replace(p, tokens=1)):
-            weights, some = rig.weights(layer, _COPIES), list(alike)
+        for some in by_layer(problems):
+            weights = rig.weights(some[0], _COPIES)
             # Unlike a first call, this also races the cells above 16 tokens.
             calibrate([Layer(weights, some, rival)], show_progress=False)
             router.forget()

@@ -1,6 +1,9 @@
 """Weights, a timer and the libraries' arms, for measurements that have no model to borrow from."""
 
+import dataclasses
 import functools
+import itertools
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +27,12 @@ class Rig:
         dtype = getattr(torch, problem.dtype)
         first = self.scratch.random(*problem.shape, dtype, problem.padding)
         return self.scratch.rotation([first], copies_to_fill(first, _ROTATION_BYTES, most_copies))
+
+
+def by_layer(problems: Iterable[Problem]) -> list[list[Problem]]:
+    """Runs of problems that differ only in their tokens, and so share their weights."""
+    runs = itertools.groupby(problems, lambda problem: dataclasses.replace(problem, tokens=1))
+    return [list(run) for _, run in runs]
 
 
 def library_arms(x: Tensor, weights: list[Tensor], bias: Tensor | None) -> dict[str, Arm]:

@@ -54,7 +54,7 @@ def shipped_share(entries: Sequence[Entry]) -> float:
 
 def step_times(workload: Workload, entries: Sequence[Entry]) -> dict[str, float] | None:
     """Microseconds for all of a step's calls, from entries of one token count and padding."""
-    by_matmul = {Matmul(*e.problem.shape, e.problem.has_bias): e for e in entries}
+    by_matmul = {Matmul.of(e.problem): e for e in entries}
     if not workload.calls.keys() <= by_matmul.keys():
         return None
     weighted = [(calls, by_matmul[matmul]) for matmul, calls in workload.calls.items()]

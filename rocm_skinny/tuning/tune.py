@@ -1,7 +1,5 @@
 """Sweep the whole grid of tiles, and save the outcomes every few seconds."""
 
-import dataclasses
-import itertools
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +18,7 @@ from rocm_skinny.dispatch.table import GRAPH_TIMES, Entry, Table, read_table
 from rocm_skinny.files import FileError, write_json
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import Tile
-from rocm_skinny.tuning.rig import Rig, library_arms
+from rocm_skinny.tuning.rig import Rig, by_layer, library_arms
 from rocm_skinny.tuning.summary import BEST, DEFAULT, SHIPPED
 
 _FINALISTS, _ROUNDS, _COPIES = 4, 3, 24
@@ -59,11 +57,9 @@ def tune(problems: Sequence[Problem], device: torch.device, path: Path) -> list[
             build_tiles(tiles, database, device)
             bar.set_description("Timing")
             rig, saved_at = Rig(device), time.monotonic()
-            for layer, alike in itertools.groupby(
-                tiles, lambda p: dataclasses.replace(p, tokens=1)
-            ):
+            for alike in by_layer(tiles):
                 with database.cache.locked():
-                    track = Track(rig.weights(layer, _COPIES), rig.scratch, rig.timer, database)
+                    track = Track(rig.weights(alike[0], _COPIES), rig.scratch, rig.timer, database)
                     for problem in alike:
                         if entry := _sweep(Race(track, problem), problem, tiles[problem], track):
                             swept[problem] = entry
@@ -86,7 +82,7 @@ def _plans(problem: Problem, database: Database) -> dict[str, Tile | None]:
 
 def _tiles(problem: Problem, database: Database) -> list[Tile]:
     planned = filter(None, _plans(problem, database).values())
-    bare = (dataclasses.replace(tile, prefetch=0) for tile in planned)
+    bare = (tile.without_prefetch for tile in planned)
     return list(dict.fromkeys([*bare, *all_tiles(problem, database.arch)]))
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rocm_skinny.kernels.problem import Problem
+
 Shape = tuple[int, int]
 Tensors = dict[str, tuple[int, ...]]
 
@@ -28,6 +30,10 @@ class Matmul(NamedTuple):
     out_features: int
     in_features: int
     has_bias: bool = False
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Matmul":
+        return cls(*problem.shape, problem.has_bias)
 
     @property
     def shape(self) -> Shape:

@@ -18,7 +18,7 @@ from rocm_skinny.dispatch.table import SKINNY_STEPS
 from rocm_skinny.kernels import launcher
 from rocm_skinny.kernels.launcher import Launch
 from rocm_skinny.kernels.problem import Problem
-from tests.support import DEVICE, amid_nans, assert_right, bare, randn
+from tests.support import DEVICE, amid_nans, assert_right, randn
 
 GOOD, SLOW, WRONG = (Tile("matrix", 8, 1, waves=waves, split=waves) for waves in (1, 2, 4))
 
@@ -30,12 +30,12 @@ def tiles(monkeypatch, clock):
 
     def sabotaged(self, x, weight, bias, out):
         launch(self, x, weight, bias, out)
-        if bare(self.tile) == WRONG:
+        if self.tile.without_prefetch == WRONG:
             out[..., -1] = 0
 
     monkeypatch.setattr(Launch, "__call__", sabotaged)
     monkeypatch.setattr(calibrate, "few_tiles", lambda *_: entered)
-    clock.ours = lambda launch, mode: {GOOD: 5, SLOW: 2700, WRONG: 1}[bare(launch.tile)]
+    clock.ours = lambda launch, mode: {GOOD: 5, SLOW: 2700, WRONG: 1}[launch.tile.without_prefetch]
     return entered
 
 
@@ -56,7 +56,7 @@ def test_the_first_call_races_the_rules_tile_and_its_neighbours(clock, restart, 
     plan = plan_after_first_call(x, weight)
     assert re.search("2.00x (queued|spaced), 2.00x eager", plan.reason)
     assert launches[-1].tile == plan.tile
-    assert 2 <= len({bare(launch.tile) for _, launch in clock.timed}) <= 6
+    assert 2 <= len({launch.tile.without_prefetch for _, launch in clock.timed}) <= 6
     clock.timed.clear()
     restart()
     assert plan_after_first_call(x, weight) == plan
@@ -67,7 +67,7 @@ def test_a_slow_tile_and_a_wrong_one_are_both_rejected(tiles, clock, restart, ca
     tiles[:] = WRONG, SLOW, GOOD
     assert plan_after_first_call().tile == GOOD
     assert "wrong for 2 tokens on 16x64" in caplog.text
-    assert WRONG not in {bare(launch.tile) for _, launch in clock.timed}
+    assert WRONG not in {launch.tile.without_prefetch for _, launch in clock.timed}
     assert restart().rejects(WRONG)
 
 
@@ -236,7 +236,7 @@ def test_a_tile_that_fails_to_compile_is_reported_and_tried_at_the_next_start(
 
 def test_a_tile_that_faults_is_not_tried_at_the_next_start(tiles, restart, monkeypatch, caplog):
     def faulty(self, *tensors):
-        if bare(self.tile) == SLOW:
+        if self.tile.without_prefetch == SLOW:
             raise RuntimeError("an illegal memory access")
         launch(self, *tensors)
 

@@ -11,7 +11,14 @@ from rocm_skinny import Tile, explain, linear, patch
 from rocm_skinny.calibration import calibrate
 from rocm_skinny.calibration.rivals import active_library, libraries, no_graphs, using
 from rocm_skinny.dispatch.table import Entry
-from tests.support import DEVICE, assert_right, kernels_run, python, randn
+from tests.support import (
+    DEVICE,
+    assert_right,
+    kernels_in_a_compiled_replay,
+    kernels_run,
+    python,
+    randn,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("restart")]
 
@@ -46,15 +53,7 @@ def test_a_capture_gets_the_kernel_only_after_an_eager_call():
 
 @pytest.mark.usefixtures("_ours_wins")
 def test_a_first_call_under_the_compilers_own_graphs():
-    x, weight = randn(1, 1024), randn(264, 1024)
-    torch.compiler.reset()
-    compiled = torch.compile(linear, mode="reduce-overhead", fullgraph=True)
-    for _ in range(3):
-        compiled(x, weight)
-    with kernels_run() as names:
-        out = compiled(x.normal_(), weight)
-    assert_right(out, x, weight)
-    assert len(names) == 1
+    assert len(kernels_in_a_compiled_replay(randn(1, 1024), randn(264, 1024))) == 1
 
 
 @pytest.mark.usefixtures("_ours_wins")

@@ -13,7 +13,7 @@ from rocm_skinny.files import write_json
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.tuning import tune
 from scripts.build_tables import table_of
-from tests.support import DEVICE, assert_right, bare, invoke, randn
+from tests.support import DEVICE, assert_right, invoke, randn
 
 NARROW, BROAD, STEADY = (Tile("matrix", 16, 1, waves=waves, split=waves) for waves in (1, 2, 8))
 SHAPES = "--shape", "16x64", "--shape", "24x64"
@@ -23,7 +23,7 @@ SHAPES = "--shape", "16x64", "--shape", "24x64"
 def sweep(monkeypatch, clock, _measurable, tmp_path):
     """Each of two shapes has its own best tile, and a third is close on both."""
     times = {16: {NARROW: 4, BROAD: 8, STEADY: 5}, 24: {NARROW: 8, BROAD: 2, STEADY: 2.5}}
-    clock.ours = lambda k, _: times.get(k.problem.out_features, {}).get(bare(k.tile), 8)
+    clock.ours = lambda k, _: times.get(k.problem.out_features, {}).get(k.tile.without_prefetch, 8)
     monkeypatch.setattr(tune, "all_tiles", lambda *_: [NARROW, BROAD, STEADY])
 
     def run(*arguments):

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import rocm_skinny
 from rocm_skinny import SkinnyLinear, linear
-from tests.support import DEVICE, assert_right, kernels_run, python, randn
+from tests.support import DEVICE, assert_right, kernels_in_a_compiled_replay, python, randn
 
 
 @pytest.fixture(autouse=True)
@@ -129,11 +129,4 @@ print(torch.compile(lambda: rocm_skinny.linear(x, x), fullgraph=True, backend="e
 
 @pytest.mark.gpu
 def test_the_compilers_own_graphs_replay_our_kernel():
-    x, weight = randn(1, 1024), randn(256, 1024)
-    compiled = torch.compile(linear, mode="reduce-overhead", fullgraph=True)
-    for _ in range(3):
-        compiled(x, weight)
-    with kernels_run() as names:
-        out = compiled(x.normal_(), weight)
-    assert_right(out, x, weight)
-    assert names == ["skinny_wave"]
+    assert kernels_in_a_compiled_replay(randn(1, 1024), randn(256, 1024)) == ["skinny_wave"]

@@ -3,7 +3,7 @@
 import logging
 
 from rocm_skinny import settings
-from rocm_skinny.dispatch.table import read_table
+from rocm_skinny.dispatch.table import read_named_table
 
 # A child of vLLM's logger, which gives it vLLM's format and level.
 logger = logging.getLogger("vllm.rocm_skinny")
@@ -12,8 +12,8 @@ logger = logging.getLogger("vllm.rocm_skinny")
 def register() -> None:
     """Hook into model loading, or say why not. Safe to call twice."""
     # A misspelt switch or a damaged table stops the start here, before the weights load.
-    if settings.enabled() and (path := settings.named_table()):
-        read_table(path)
+    if settings.enabled():
+        read_named_table()
     try:
         from rocm_skinny.integrations.vllm import hooks
 

@@ -1,7 +1,6 @@
 """Bring tensor-parallel ranks to the same tiles, so that replicated layers agree bit for bit."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch.distributed
@@ -38,7 +37,7 @@ def common_tiles(proposals: Sequence[Proposal]) -> Tiles:
         for cell, tile in first.tiles.items()
         if all(
             cell in other.tiles
-            and replace(tile, prefetch=0) not in other.rejected
+            and tile.without_prefetch not in other.rejected
             and (other.stamp == first.stamp or other.tiles[cell] == tile)
             for other in proposals
         )
