@@ -10,7 +10,7 @@ SWEEPS = Path(__file__).parents[1] / "dispatch"
 
 
 def table_of(sweep: Path) -> Table:
-    """The winners alone. A tile rejected on one machine says nothing of the next."""
+    """The winners and runners-up alone. A tile rejected on one machine says nothing of the next."""
     table = read_table(sweep)
     if sweep.stem.split("-")[0] != table.stamp.arch:
         raise SystemExit(f"the name of {sweep} has to start with {table.stamp.arch}")

@@ -172,7 +172,7 @@ def main() -> None:
             report(model, arms, "prefill", PREFILL_TOKENS, args.rounds)
         # Last, because a process that has been traced launches kernels more slowly.
         for model, arms in engines.items():
-            report(model, arms, "trace", min(args.batches), rounds=1)
+            report(model, arms, "trace", min(args.batches), rounds=3)
     finally:
         for arm in everyone:
             with contextlib.suppress(BrokenPipeError):

@@ -25,7 +25,7 @@ from rocm_skinny.kernels.variant import Variant
 # The weight on which results are checked. A layer's own may hold zeros or NaN.
 _SAMPLE_BYTES, _SAMPLE_ROWS = 2 << 20, 1024
 _PREFETCH_MIB = 0, 2, 4, 8
-_HEAT_ROUNDS, _FINAL_ROUNDS, _DUEL_ROUNDS = 2, 3, 7
+_HEAT_ROUNDS, _DUEL_ROUNDS = 2, 7
 _HEAT_COPIES = 8
 # In a queue, dependent launch skips a gap between kernels that a graph closes for the library too.
 # Measured on an H100 as 1 to 2 us.
@@ -86,7 +86,7 @@ class Race:
         self._reference = Reference(self.x.cpu(), track.sample.cpu(), host_bias)
 
     def fastest(self, tiles: Iterable[Tile], finalists: int, in_graphs: bool) -> Outcome | None:
-        """The best few go on to a final. None if no tile is usable."""
+        """The best few go on to a final, whose rounds grow with them. None if no tile is usable."""
         if not (tiles := [tile for tile in tiles if self.admits(tile)]):
             return None
         budgets = self._prefetch_budgets()
@@ -99,7 +99,7 @@ class Race:
             budgets = budgets[:2]
         final = [replace(tile, prefetch=budget) for tile in leaders for budget in budgets]
         modes: Sequence[Mode | Literal["mixed"]] = GRAPH_TIMES if in_graphs else ["mixed"]
-        times = self.mean_times([self.arm(tile) for tile in final], modes, _FINAL_ROUNDS)
+        times = self.mean_times([self.arm(tile) for tile in final], modes, finalists + 1)
         ranked = (tile for _, tile in sorted(zip(times, final, strict=True)))
         best = next((tile for tile in ranked if self._is_right(tile)), None)
         return Outcome(best, heats) if best else None

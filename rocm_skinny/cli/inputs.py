@@ -16,7 +16,7 @@ from rocm_skinny import settings
 from rocm_skinny.dispatch.table import read_named_table
 from rocm_skinny.files import FileError
 from rocm_skinny.kernels.problem import ELEMENT_BYTES, MAX_FEATURES, Problem
-from rocm_skinny.tuning.cases import MODELS, SHAPE_SETS
+from rocm_skinny.tuning.cases import DEFAULT_SETS, MODELS, SHAPE_SETS
 from rocm_skinny.tuning.checkpoint import read_workloads
 from rocm_skinny.tuning.workload import Shape, Workload, matmuls, model_workloads
 
@@ -36,7 +36,7 @@ Models = Annotated[
     typer.Option(
         help="A hub name, a folder, a safetensors file, a config, or one of: "
         f"all, {', '.join([*SHAPE_SETS, *MODELS])}. May be repeated.",
-        show_default=" and ".join(SHAPE_SETS),
+        show_default=" and ".join(DEFAULT_SETS),
     ),
 ]
 Shapes = Annotated[list[str] | None, typer.Option(help="A weight as OUTxIN. May be repeated.")]
@@ -126,7 +126,7 @@ def parse_numbers(texts: list[str], option: str, allowed: range) -> list[int]:
 
 def parse_workloads(models: list[str], shapes: list[str], ranks: int) -> list[Workload]:
     workloads = [Workload.of_shapes("shapes", map(parse_shape, shapes))] if shapes else []
-    for name in models if models or shapes else SHAPE_SETS:
+    for name in models if models or shapes else DEFAULT_SETS:
         try:
             workloads += _workloads(name.strip(), ranks)
         except ValueError as error:

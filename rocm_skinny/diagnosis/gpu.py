@@ -8,6 +8,7 @@ import torch
 
 from rocm_skinny import settings
 from rocm_skinny.arch import detect
+from rocm_skinny.calibration.race import TileFault
 from rocm_skinny.calibration.timer import TimingError
 from rocm_skinny.diagnosis.finding import Finding, fault
 from rocm_skinny.dispatch.database import Database, database_of
@@ -106,6 +107,9 @@ def _check_speed(device: torch.device) -> Iterator[Finding]:
     problems = [Problem(tokens, *shape) for shape in _TIMED_SHAPES for tokens in _TIMED_TOKENS]
     try:
         results = bench(problems, device, ["chained", "spaced"])
+    except TileFault as error:
+        yield fault("Speed", f"could not be timed: {error}", _REPORT)
+        return
     except (ArithmeticError, TimingError, torch.OutOfMemoryError) as error:
         yield fault("Speed", f"could not be timed: {error}", "Run this again on an idle GPU.")
         return

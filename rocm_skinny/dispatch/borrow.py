@@ -1,9 +1,10 @@
 """Suggest tiles for a problem from the entries of the shapes around it.
 
-A neighbour's tile loses for two known reasons: its programs do not share out evenly among the
-compute units, or the last step along K is mostly empty.
+A shape's winner often owes its lead to how that very shape divides into programs and steps. So
+the neighbours vote, and a tile that did well on all of them comes before one that won once.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 
@@ -12,40 +13,40 @@ from rocm_skinny.dispatch.table import Entry, measured_as
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import Tile, fits
 
-# How much further than the nearest entry a lender may lie, in doublings.
-_REACH = 1.0
-_EVEN_ENOUGH = 0.9
-# Below this the launch is most of the time, however the work is divided.
-_STREAMING_BYTES = 4 << 20
+# In doublings: how much further than the nearest a lender may lie, and where its vote fades.
+_REACH, _FADE = 1.0, 0.3
+# A tile that an entry does not list counts as this much behind the slowest that it does.
+_UNLISTED = 0.03
 
 
-def lenders(
-    entries: Iterable[Entry], problem: Problem, arch: Architecture, compute_units: int
-) -> list[Entry]:
-    """Those of `entries` whose tile may suit the problem, the likeliest first, else in order."""
+def lenders(entries: Iterable[Entry], problem: Problem, arch: Architecture) -> list[Entry]:
+    """Those of `entries` whose tile may suit the problem: its own shape's, then the likeliest."""
 
     def distance(entry: Entry) -> float:
         sides = zip(entry.problem.shape, problem.shape, strict=True)
         return math.hypot(*(math.log2(theirs / ours) for theirs, ours in sides))
 
-    def rank(entry: Entry) -> tuple[float, ...]:
-        evenness = _evenness(entry.tile, problem, arch, compute_units)
-        if distance(entry) == 0 or problem.weight_bytes < _STREAMING_BYTES:
-            evenness = 1
-        return -min(evenness, _EVEN_ENOUGH), distance(entry)
-
     wanted = measured_as(problem)
     kind = wanted.tokens, wanted.vectorised
     alike = [entry for entry in entries if (entry.problem.tokens, entry.problem.vectorised) == kind]
-    reach = min(map(distance, alike), default=0) + _REACH
+    nearest = min(map(distance, alike), default=0)
+    near = [entry for entry in alike if distance(entry) <= nearest + _REACH]
+    voters = [(math.exp((nearest**2 - distance(e) ** 2) / _FADE**2), *_shares(e)) for e in near]
+
+    @functools.cache
+    def votes(tile: Tile) -> float:
+        label = tile.without_prefetch.label
+        return sum(say * shares.get(label, unlisted) for say, shares, unlisted in voters)
+
     return sorted(
-        (e for e in alike if distance(e) <= reach and fits(e.tile, problem, arch)), key=rank
+        (entry for entry in near if fits(entry.tile, problem, arch)),
+        key=lambda e: (0, 0) if distance(e) == 0 else (1, -votes(e.tile), distance(e)),
     )
 
 
-def _evenness(tile: Tile, problem: Problem, arch: Architecture, compute_units: int) -> float:
-    """The share of the GPU's time that does useful work, roughly."""
-    turns = max(1, tile.programs(problem.out_features) / compute_units)
-    steps = problem.in_features / tile.step(arch)
-    # An empty part of a step costs about half of what an idle compute unit does.
-    return turns / math.ceil(turns) * math.sqrt(steps / math.ceil(steps))
+def _shares(entry: Entry) -> tuple[dict[str, float], float]:
+    """Each listed tile's share of the best speed, and that of the others."""
+    heats = entry.heats or {entry.tile.without_prefetch.label: 1}
+    fastest = min(heats.values())
+    shares = {label: fastest / us for label, us in heats.items()}
+    return shares, min(shares.values()) - _UNLISTED

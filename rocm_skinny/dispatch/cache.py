@@ -22,7 +22,7 @@ from rocm_skinny.kernels.tile import Tile
 
 logger = logging.getLogger("rocm_skinny")
 _LOCK_SECONDS = 300
-# About 8 MB. A program that makes up shapes must not grow the file without end.
+# Up to 20 MB. A program that makes up shapes must not grow the file without end.
 _MOST_ENTRIES = 20_000
 
 

@@ -91,7 +91,7 @@ class Database:
 
     def suggestions(self, problem: Problem) -> list[Entry]:
         """Entries from this architecture whose tiles are worth a race, the likeliest first."""
-        entries = lenders(self._sweep_entries(), problem, self.arch, self.gpu.compute_units)
+        entries = lenders(self._sweep_entries(), problem, self.arch)
         return [entry for entry in entries if not self.rejects(entry.tile)]
 
     @property

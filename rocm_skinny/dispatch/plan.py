@@ -49,7 +49,7 @@ def expected_plan(problem: Problem, gpu: Gpu) -> Plan:
     if (reason := refusal(problem, gpu)) or gpu.arch is None:
         return Plan(None, str(reason))
     entries = [entry for table in shipped_tables(gpu) for entry in table.entries]
-    lender = next(iter(lenders(entries, problem, gpu.arch, gpu.compute_units)), None)
+    lender = next(iter(lenders(entries, problem, gpu.arch)), None)
     if lender and lender.problem.shape == problem.shape:
         return measured_plan(lender, lender.times.keys() - {"eager"}, gpu.arch_name)
     if problem.tokens > SKINNY_TOKENS:

@@ -23,6 +23,7 @@ SKINNY_STEPS = 1, 2, 3, 4, 5, 8, 16
 # Both ends of the ranges that share a binary.
 WIDE_STEPS = 17, 32, 33, 64
 STEPS = SKINNY_STEPS + WIDE_STEPS
+_HEATS_KEPT = 16
 
 Microseconds = Annotated[float, Meta(gt=0, le=1e12)]
 
@@ -106,7 +107,10 @@ class Entry(Record, frozen=True):
         return won and not any(duel.lost for duel in relevant)
 
     def without_detail(self) -> "Entry":
-        return Entry(self.problem, self.rival, self.tile, self.times)
+        """With only the leading heats, from which neighbouring shapes choose their tiles."""
+        leaders = sorted(self.heats, key=self.heats.__getitem__)[:_HEATS_KEPT]
+        heats = {label: self.heats[label] for label in sorted(leaders)}
+        return Entry(self.problem, self.rival, self.tile, self.times, heats=heats)
 
 
 class Rejection(Record, frozen=True):

@@ -1,5 +1,6 @@
 """The built-in shapes and models, which `bench`, `tune` and the tests share."""
 
+import itertools
 from dataclasses import dataclass
 
 from rocm_skinny.tuning.workload import Shape, Tensors
@@ -32,7 +33,13 @@ UNCOMMON_SHAPES: tuple[Shape, ...] = (
     (4097, 1001),
     (4096, 8191),
 )
-SHAPE_SETS = {"reference": REFERENCE_SHAPES, "uncommon": UNCOMMON_SHAPES}
+# Between the models' powers of two, where a step along K or a round of programs is left part full.
+GRID_SHAPES: tuple[Shape, ...] = (
+    *itertools.product((1280, 1792, 2304, 3584, 5376, 9216, 17920), (1536, 2304, 2816, 3584)),
+    *itertools.product((1536, 2304, 2816), (8960, 11776)),
+)
+DEFAULT_SETS = {"reference": REFERENCE_SHAPES, "uncommon": UNCOMMON_SHAPES}
+SHAPE_SETS = DEFAULT_SETS | {"grid": GRID_SHAPES}
 
 
 @dataclass(frozen=True)

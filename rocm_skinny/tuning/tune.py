@@ -21,7 +21,7 @@ from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.tuning.rig import Rig, by_layer, library_arms
 from rocm_skinny.tuning.summary import BEST, DEFAULT, SHIPPED
 
-_FINALISTS, _ROUNDS, _COPIES = 4, 3, 24
+_FINALISTS, _ROUNDS, _COPIES = 6, 3, 24
 # Writing a large file after every layer would take longer than the races.
 _SAVE_SECONDS = 10
 
@@ -40,7 +40,7 @@ def tune(problems: Sequence[Problem], device: torch.device, path: Path) -> list[
     """Race the problems that `path` lacks. Saves there and in the cache, also if interrupted."""
     database, rival = database_of(device), torch_rival().name
     swept = {
-        e.problem: e for e in open_sweep(path, database).entries if e.rival == rival and e.heats
+        e.problem: e for e in open_sweep(path, database).entries if e.rival == rival and e.others
     }
     tiles = {problem: _tiles(problem, database) for problem in problems if problem not in swept}
 

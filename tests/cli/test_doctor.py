@@ -1,6 +1,7 @@
 import pytest
 
 from rocm_skinny import Tile
+from rocm_skinny.calibration.race import TileFault
 from rocm_skinny.diagnosis import gpu
 from rocm_skinny.diagnosis.plugin import check_plugin
 from rocm_skinny.dispatch.table import Stamp
@@ -63,6 +64,16 @@ def test_a_wrong_kernel_is_a_fault(monkeypatch):
     finding = gpu.check_kernels(DEVICE)
     assert finding.is_fault
     assert "is wrong for" in finding.text
+
+
+def test_a_tile_that_faults_while_timed_is_a_finding(monkeypatch):
+    def bench(*_):
+        raise TileFault("planted")
+
+    monkeypatch.setattr(gpu, "bench", bench)
+    (finding,) = gpu._check_speed(DEVICE)
+    assert finding.is_fault
+    assert "planted" in finding.text
 
 
 def test_rejected_tiles_are_shown(restart):
