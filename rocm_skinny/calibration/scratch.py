@@ -1,12 +1,16 @@
 """Temporary tensors for a race. They fit in what is free, and leave torch's random state alone."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch
 from torch import Tensor
+
+from rocm_skinny.kernels.format import format_of
+from rocm_skinny.kernels.packed import FP8_DTYPES, PackedWeight, Weight, dtype_name
+from rocm_skinny.kernels.problem import Problem
 
 _ALIGNMENT_BYTES = 256
 
@@ -39,22 +43,52 @@ class Scratch:
         buffer.normal_(std=columns**-0.25, generator=self._generator)  # so that sums are near 1
         return buffer.as_strided((rows, columns), (stride, 1), offset)
 
-    def like(self, weight: Tensor, rows: int) -> Tensor:
+    def packed(self, problem: Problem) -> PackedWeight:
+        """A random quantised weight. Its scales differ threefold, so that a wrong one shows."""
+        form, (rows, columns), random = format_of(problem.format), problem.shape, self._generator
+        stride = problem.row_bytes + problem.padding
+        codes = self._empty(rows * stride, torch.uint8).random_(generator=random)
+        if form.code in FP8_DTYPES:  # no NaN
+            codes.masked_fill_((codes == 0x80) | (codes & 0x7F == 0x7F), 0)
+
+        def table(height: int, dtype: torch.dtype) -> Tensor:
+            groups = form.groups(columns)
+            entries = self._empty(height * groups, dtype)
+            return entries.view(groups, height).T if form.layout.tiled else entries.view(height, -1)
+
+        dtype = getattr(torch, problem.dtype)
+        scale = columns**-0.25 / (5 if form.bits == 4 else 80) / form.scale_factor(problem.dtype)
+        scales = table(form.scale_rows(rows), torch.float32 if form.f32_scales else dtype)
+        scales.uniform_(0.5 * scale, 1.5 * scale, generator=random)
+        zeros = None
+        if form.zeros == "zeros":
+            zeros = table(-(-rows // 8), torch.int32).random_(-(2**31), 2**31, generator=random)
+        elif form.zeros:
+            zeros = table(rows, scales.dtype).random_(16, generator=random)
+            zeros = zeros.mul_(-scales) if form.zeros == "scaledzeros" else zeros
+        codes = codes.view(rows, stride)[:, : problem.row_bytes]
+        return PackedWeight(codes, scales, zeros, problem.format, problem.shape, dtype)
+
+    def like(self, weight: Weight, rows: int) -> Weight:
         """Random rows with the weight's stride and alignment."""
-        columns = weight.shape[1]
-        padding = weight.stride(0) - columns if len(weight) > 1 else 0
+        stored, columns = stored_rows(weight), weight.shape[1]
+        padding = stored.stride(0) - stored.shape[1] if len(weight) > 1 else 0
+        if isinstance(weight, PackedWeight):
+            dtype = dtype_name(weight.dtype)
+            return self.packed(Problem(1, rows, columns, dtype, padding=padding, format=weight.format))
         offset = weight.data_ptr() % _ALIGNMENT_BYTES // weight.itemsize
         return self.random(rows, columns, weight.dtype, padding, offset)
 
-    def rotation(self, weights: list[Tensor], wanted: int) -> list[Tensor]:
+    def rotation(self, weights: Sequence[Weight], wanted: int) -> list[Weight]:
         """Some of `weights`, which are alike, and as many random ones as it takes and fit."""
-        extra = min(wanted - len(weights), self.room() // (len(weights[0]) * row_bytes(weights[0])))
-        return weights[:wanted] + [self.like(weights[0], len(weights[0])) for _ in range(extra)]
+        first = weights[0]
+        extra = min(wanted - len(weights), self.room() // (len(first) * row_bytes(first)))
+        return [*weights[:wanted], *(self.like(first, len(first)) for _ in range(extra))]
 
-    def ballast(self, size: int, spare: Iterable[Tensor]) -> list[Tensor]:
+    def ballast(self, size: int, spare: Iterable[Weight]) -> list[Tensor]:
         """`size` bytes to read: new ones if there is ample room, else from `spare` first."""
         pieces = []
-        for tensor in spare if 2 * size > self.room() else ():
+        for tensor in map(stored_rows, spare) if 2 * size > self.room() else ():
             if size > 0:
                 pieces.append(tensor[: -(-size // (tensor.shape[1] * tensor.itemsize))])
                 size -= pieces[-1].nbytes
@@ -78,9 +112,14 @@ class Scratch:
             return thread.submit(allocate_for_caller).result()
 
 
-def copies_to_fill(weight: Tensor, size: int, most: int) -> int:
+def copies_to_fill(weight: Weight, size: int, most: int) -> int:
     return max(1, min(most, size // (len(weight) * row_bytes(weight))))
 
 
-def row_bytes(weight: Tensor) -> int:
-    return max(weight.stride(0) if len(weight) > 1 else 0, weight.shape[1]) * weight.itemsize
+def stored_rows(weight: Weight) -> Tensor:
+    return weight.codes if isinstance(weight, PackedWeight) else weight
+
+
+def row_bytes(weight: Weight) -> int:
+    rows = stored_rows(weight)
+    return max(rows.stride(0) if len(rows) > 1 else 0, rows.shape[1]) * rows.itemsize

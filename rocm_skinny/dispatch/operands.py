@@ -1,11 +1,14 @@
 """Read F.linear's operands as a problem and its strides, or say why no kernel can take them."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from rocm_skinny.kernels.format import format_of
 from rocm_skinny.kernels.launcher import Strides
+from rocm_skinny.kernels.packed import PackedWeight, Weight, dtype_name, span
 from rocm_skinny.kernels.problem import VECTOR_BYTES, Problem
 
 _MAX_STRIDE = 2**31 - 1
@@ -15,35 +18,63 @@ class Unsupported(Exception):
     """Operands for the stock path, which computes them or raises its own error."""
 
 
-def describe(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Problem, Strides]:
+def describe(x: Tensor, weight: Weight, bias: Tensor | None) -> tuple[Problem, Strides]:
     """Looks at metadata only. Nothing is copied to make it fit."""
-    operands = [x, weight] if bias is None else [x, weight, bias]
-    if any(t.layout != torch.strided or t.is_nested or t.is_neg() for t in operands):
+    like_x = [x] if bias is None else [x, bias]
+    stored = weight.tensors if isinstance(weight, PackedWeight) else (weight,)
+    if any(t.layout != torch.strided or t.is_nested or t.is_neg() for t in (*like_x, *stored)):
         raise Unsupported("an operand is sparse, nested or lazily negated")
-    if any(t.dtype != x.dtype or t.device != x.device for t in operands):
+    dtypes = {weight.dtype, *(t.dtype for t in like_x)}
+    if len(dtypes) > 1 or any(t.device != x.device for t in (*like_x, *stored)):
         raise Unsupported("the operands differ in dtype or device")
-    if weight.dim() != 2 or x.dim() == 0 or x.shape[-1] != weight.shape[1]:
+    if len(weight.shape) != 2 or x.dim() == 0 or x.shape[-1] != weight.shape[1]:
         raise Unsupported("the shapes are not (..., in_features) and (out_features, in_features)")
-    tokens, (out_features, in_features) = math.prod(x.shape[:-1]), weight.shape
-    strides = Strides(
+    tokens, (out_features, in_features), rows = math.prod(x.shape[:-1]), weight.shape, stored[0]
+    steps = (
         _row_stride(x, "x"),
-        _row_stride(weight, "the weight"),
-        *(() if bias is None else _bias_strides(bias, x, out_features)),
+        _row_stride(rows, "the weight"),
+        *((0, 0) if bias is None else _bias_strides(bias, x, out_features)),
     )
-    if max(strides) > _MAX_STRIDE:
+    if max(steps) > _MAX_STRIDE:
         raise Unsupported(f"a stride is over {_MAX_STRIDE} elements")
-    size = x.element_size()
-    offsets = x.data_ptr(), weight.data_ptr(), strides.x * size, strides.weight * size
+    strides = Strides(steps[0], steps[1], steps[2], steps[3])
+    offsets = x.data_ptr(), rows.data_ptr(), strides.x * x.itemsize, strides.weight * rows.itemsize
     problem = Problem(
         tokens,
         out_features,
         in_features,
-        dtype=str(x.dtype).removeprefix("torch."),
+        dtype=dtype_name(x.dtype),
         has_bias=bias is not None,
         rows_aligned=all(offset % VECTOR_BYTES == 0 for offset in offsets),
-        padding=strides.weight - in_features if out_features > 1 else 0,
+        padding=strides.weight - rows.shape[1] if out_features > 1 else 0,
     )
+    if isinstance(weight, PackedWeight):
+        return replace(problem, format=weight.format), _packed_strides(weight, strides)
     return problem, strides
+
+
+def _packed_strides(weight: PackedWeight, strides: Strides) -> Strides:
+    """A kernel trusts a packed weight's tensors to fit each other, so this checks that they do."""
+    form, (rows, columns), scales = format_of(weight.format), weight.shape, weight.scales
+    table = form.scale_rows(rows), form.groups(columns)
+    scale_dtype = torch.float32 if form.f32_scales else weight.dtype
+    expected = [((rows, form.row_bytes(columns)), torch.uint8), (table, scale_dtype)]
+    if form.zeros:
+        packed = (-(-rows // 8), table[1]), torch.int32
+        expected.append(packed if form.zeros == "zeros" else (table, scale_dtype))
+    if (given := [(tuple(t.shape), t.dtype) for t in weight.tensors]) != expected:
+        raise Unsupported(f"{weight.format} needs tensors of {expected}, and has {given}")
+    # Only the rows of codes have 64-bit addresses.
+    if max(map(span, weight.tensors[0 if form.layout.tiled else 1 :])) > _MAX_STRIDE:
+        raise Unsupported(f"a quantised weight's tensor spans over {_MAX_STRIDE} elements")
+    if form.layout.tiled and not weight.codes.is_contiguous():
+        raise Unsupported("the codes of a tiled weight are not contiguous")
+    stride = rows * form.block_columns * form.bits // 8 if form.layout.tiled else strides.weight
+    return strides._replace(
+        weight=stride // 4,
+        scaling=(*scales.stride(), *weight.tensors[-1].stride()),
+        scale_bytes=0 if scales.data_ptr() % VECTOR_BYTES else span(scales) * scales.itemsize,
+    )
 
 
 def _row_stride(rows: Tensor, name: str) -> int:

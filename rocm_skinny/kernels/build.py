@@ -1,6 +1,8 @@
 """Compile a variant for its architecture. This needs no GPU."""
 
 import dataclasses
+import functools
+import hashlib
 from typing import Any
 
 import triton
@@ -9,8 +11,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from rocm_skinny.kernels import amd
+from rocm_skinny.kernels.format import DENSE, format_of
 from rocm_skinny.kernels.matrix import skinny_matrix
 from rocm_skinny.kernels.problem import VECTOR_BYTES, VECTOR_ELEMENTS
+from rocm_skinny.kernels.reading import reading_of
 from rocm_skinny.kernels.variant import Variant
 from rocm_skinny.kernels.wave import skinny_wave
 
@@ -24,22 +28,47 @@ _POINTER_TYPES = {"bfloat16": "*bf16", "float16": "*fp16"}
 _NVIDIA_REGISTER_FILE = 65536
 
 
-def _as_constants(variant: Variant) -> Variant:
+@functools.cache
+def constants(variant: Variant) -> Any:
+    """A kernel's `V`: the variant's fields, and `reading` for a quantised weight."""
+    reading = None if variant.format == DENSE else reading_of(variant)
+    return _Constants(variant, reading=reading)
+
+
+class _Constants:
     """Triton takes a field as a size or a loop bound only if it is a constexpr of its own."""
-    fields = {name: tl.constexpr(value) for name, value in vars(variant).items()}
-    return dataclasses.replace(variant, **fields)
+
+    def __init__(self, record: Any, **more: Any) -> None:
+        fields = vars(record) | more
+        for name, value in fields.items():
+            value = _Constants(value) if dataclasses.is_dataclass(value) else value
+            setattr(self, name, value if INTERPRETED else tl.constexpr(value))
+        self._digest = hashlib.sha256(repr(fields).encode()).hexdigest()[:24]
+
+    def __repr__(self) -> str:
+        """Triton keys its cache by this, and puts it into the name of every helper."""
+        return self._digest
 
 
 def build(variant: Variant) -> CompiledKernel:
     """The types and hints are spelled out, so that no argument's value changes the code."""
     body = BODIES[variant.body]
-    signature = dict.fromkeys(body.arg_names, "i32")
-    signature |= dict.fromkeys(["x", "weight", "bias", "out"], _POINTER_TYPES[variant.dtype])
-    signature["V"] = "constexpr"
+    pointer, fixed = _POINTER_TYPES[variant.dtype], {"V": constants(variant)}
+    signature: dict[str, object] = dict.fromkeys(body.arg_names, "i32")
+    signature |= dict.fromkeys(["x", "weight", "bias", "out"], pointer)
     multiples = {}
     if variant.vectorised:
         multiples = dict.fromkeys(["x", "weight"], VECTOR_BYTES)
         multiples |= dict.fromkeys(["in_features", "x_stride", "weight_stride"], VECTOR_ELEMENTS)
+    if variant.format == DENSE:
+        fixed["scaling"] = None
+    else:
+        form = format_of(variant.format)
+        scales = "*fp32" if form.f32_scales else pointer
+        zeros = "*i32" if form.zeros == "zeros" else scales
+        signature |= {"weight": "*i32", "scaling": (scales, zeros, *["i32"] * 5)}
+        multiples["weight_stride"] = VECTOR_BYTES // 4
+    signature |= dict.fromkeys(fixed, "constexpr")
     hints = {
         (body.arg_names.index(name),): [["tt.divisibility", multiple]]
         for name, multiple in multiples.items()
@@ -47,7 +76,7 @@ def build(variant: Variant) -> CompiledKernel:
     name = variant.arch_name
     target = int(name.removeprefix("sm")) if variant.backend == "cuda" else name
     return triton.compile(
-        ASTSource(body, signature, {"V": _as_constants(variant)}, hints),
+        ASTSource(body, signature, fixed, hints),
         target=GPUTarget(variant.backend, target, variant.lanes),
         options=_options(variant),
     )

@@ -7,7 +7,7 @@ from rocm_skinny.kernels import amd
 
 
 @triton.jit
-def _widen(word: tl.tensor, V: tl.constexpr) -> tl.tuple:
+def widen(word: tl.tensor, V: tl.constexpr) -> tl.tuple:
     if V.dtype == "bfloat16":
         low = (word << 16).to(tl.float32, bitcast=True)
         high = (word & -0x10000).to(tl.float32, bitcast=True)
@@ -23,6 +23,6 @@ def dot2(a: tl.tensor, b: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.te
     if V.has_dot2:
         return amd.dot2(a, b, total, V.dtype)
     else:
-        a_low, a_high = _widen(a, V)
-        b_low, b_high = _widen(b, V)
+        a_low, a_high = widen(a, V)
+        b_low, b_high = widen(b, V)
         return tl.fma(a_high, b_high, tl.fma(a_low, b_low, total))

@@ -1,7 +1,10 @@
-"""What both bodies do with their fp32 sums: add the bias, round once and store."""
+"""What both bodies do with their fp32 sums: scale, add the bias, round once and store."""
 
 import triton
 import triton.language as tl
+
+from rocm_skinny.kernels.bitmap import move
+from rocm_skinny.kernels.scaling import load_scales
 
 
 @triton.jit
@@ -16,10 +19,26 @@ def load_bias(
 ) -> tl.tensor:
     """Call before the main loop, which then hides this load's latency."""
     if V.has_bias:
+        if V.reading is not None:
+            row = move(row, V.reading.bias_row)
         at = token.to(tl.int64) * token_stride + row.to(tl.int64) * row_stride
         return tl.load(bias + at, mask=wanted)
     else:
         return 0.0
+
+
+@triton.jit
+def load_row_scales(
+    scaling: tl.tuple, row: tl.tensor, wanted: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    """The scales that hold for a whole row. A group's are applied in the loop."""
+    if V.reading is None:
+        return 1.0
+    elif V.reading.group:
+        return 1.0
+    else:
+        row, wanted = tl.broadcast(row, wanted)
+        return load_scales(scaling, row, row, wanted, True, V)
 
 
 @triton.jit

@@ -14,9 +14,10 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from rocm_skinny.arch import INTERPRETER, Gpu, detect
-from rocm_skinny.kernels.build import BODIES, INTERPRETED, build
+from rocm_skinny.kernels.build import BODIES, INTERPRETED, build, constants
 from rocm_skinny.kernels.compiler import compile_apart, last_line
-from rocm_skinny.kernels.problem import ELEMENT_BYTES, Problem
+from rocm_skinny.kernels.packed import PackedWeight, Weight
+from rocm_skinny.kernels.problem import VECTOR_BYTES, Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.kernels.variant import Variant
 from rocm_skinny.torch_internals import current_device, current_stream
@@ -35,12 +36,16 @@ class BuildError(RuntimeError):
 
 
 class Strides(NamedTuple):
-    """In elements. Along K, the stride is always 1."""
+    """In elements, and for a quantised weight in words. Along K, the stride is always 1."""
 
     x: int
     weight: int
     bias_token: int = 0
     bias_row: int = 0
+    # Between the scales of two rows and of two groups, and the same for the zero points.
+    scaling: tuple[int, ...] = ()
+    # The bytes of scales that may be prefetched.
+    scale_bytes: int = 0
 
 
 def gpu_of(device: torch.device) -> Gpu | None:
@@ -99,12 +104,19 @@ def _load(variant: Variant, device_index: int) -> CompiledKernel:
 def kernel_scalars(tile: Tile, problem: Problem, strides: Strides, gpu: Gpu) -> tuple[int, ...]:
     """A kernel's arguments after its four pointers."""
     sizes = problem.tokens, problem.out_features, problem.in_features
-    return (*sizes, *strides, *_prefetch_extent(tile, problem, gpu))
+    return (*sizes, *strides[:4], *_prefetch_extent(tile, problem, gpu))
+
+
+def scaling_scalars(tile: Tile, problem: Problem, strides: Strides, gpu: Gpu) -> tuple[int, ...]:
+    """What follows the two pointers in a kernel's `scaling`. Programs that prefetch share them."""
+    programs = tile.programs(_prefetch_extent(tile, problem, gpu)[0])
+    share = strides.scale_bytes // programs // VECTOR_BYTES * VECTOR_BYTES if programs else 0
+    return (*strides.scaling, share)
 
 
 def _prefetch_extent(tile: Tile, problem: Problem, gpu: Gpu) -> tuple[int, int]:
     """(rows, bytes of each): the tile's budget, spread over the programs that start first."""
-    budget, row_bytes = tile.prefetch << 20, problem.in_features * ELEMENT_BYTES
+    budget, row_bytes = tile.prefetch << 20, problem.row_bytes
     if not budget:
         return 0, 0
     resident_rows = gpu.compute_units * _RESIDENT_WAVES // tile.split * tile.rows
@@ -126,11 +138,12 @@ class Launch:
         self._variant = Variant.of(tile, problem, gpu.arch)
         self._programs = tile.programs(problem.out_features)
         self._scalars = kernel_scalars(tile, problem, strides, gpu)
+        self._scaling = scaling_scalars(tile, problem, strides, gpu)
         if not INTERPRETED:
             self._device_index = device.index
             self._kernel = _load(self._variant, device.index)
 
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    def __call__(self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor) -> None:
         """Fill the contiguous `out`, on the current stream of its device."""
         if INTERPRETED:
             self._interpret(x, weight, out if bias is None else bias, out)
@@ -139,6 +152,10 @@ class Launch:
         if current_device() != index:
             with torch.cuda.device(index):
                 return self(x, weight, bias, out)
+        scaling = None
+        if isinstance(weight, PackedWeight):
+            zeros = 0 if weight.zeros is None else weight.zeros.data_ptr()
+            weight, scaling = weight.codes, (weight.scales.data_ptr(), zeros, *self._scaling)
         kernel.run(
             self._programs,
             1,
@@ -154,12 +171,17 @@ class Launch:
             0 if bias is None else bias.data_ptr(),
             out.data_ptr(),
             *self._scalars,
+            scaling,
             None,  # the constexpr's place
         )
 
-    def _interpret(self, *tensors: Tensor) -> None:
+    def _interpret(self, x: Tensor, weight: Weight, bias: Tensor, out: Tensor) -> None:
+        scaling = None
+        if isinstance(weight, PackedWeight):
+            scaling = weight.scales, weight.tensors[-1], *self._scaling
+            weight = weight.codes.view(torch.int32)
         tokens, out_features, in_features, *rest = self._scalars
         # Under NumPy 2.4, Triton 3.6's interpreter can loop only up to a constant.
         scalars = tokens, out_features, tl.constexpr(in_features), *rest
         body = BODIES[self.tile.body]
-        body[(self._programs,)](*tensors, *scalars, self._variant)
+        body[(self._programs,)](x, weight, bias, out, *scalars, scaling, constants(self._variant))

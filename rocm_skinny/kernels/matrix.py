@@ -9,7 +9,9 @@ are kept.
 import triton
 import triton.language as tl
 
-from rocm_skinny.kernels.epilogue import load_bias, store_output
+from rocm_skinny.kernels.bitmap import move, regroup
+from rocm_skinny.kernels.epilogue import load_bias, load_row_scales, store_output
+from rocm_skinny.kernels.fragments import quantised_step
 from rocm_skinny.kernels.memory import load
 from rocm_skinny.kernels.overlap import wait_for_inputs
 
@@ -87,20 +89,37 @@ def skinny_matrix(
     bias_row_stride: tl.tensor,
     prefetch_rows: tl.tensor,
     prefetch_bytes: tl.tensor,
+    scaling: tl.tuple,
     V: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * V.rows
     token = tl.arange(0, V.token_slots)[:, None]
     row = first + tl.arange(0, V.rows)[None, :]
+    if V.reading is not None:
+        row = move(row, V.reading.fragments.row)
     wanted = (token < tokens) & (row < out_features)
 
-    wait_for_inputs(weight, weight_stride, prefetch_rows, prefetch_bytes, V)
+    wait_for_inputs(weight, weight_stride, prefetch_rows, prefetch_bytes, scaling, V)
     bias_values = load_bias(bias, token, row, bias_token_stride, bias_row_stride, wanted, V)
-    sums = tl.zeros([V.split, V.token_slots * V.vectors, V.rows * V.vectors], tl.float32)
-    for start in range(0, in_features, V.step):
-        weights = _load_operand(
-            weight, first, out_features, weight_stride, start, in_features, V.rows, True, V
-        )
-        inputs = _load_operand(x, 0, tokens, x_stride, start, in_features, V.token_slots, False, V)
-        sums = tl.dot(inputs, tl.permute(weights, [0, 2, 1]), sums)
-    store_output(out, _join_parts(sums, V), bias_values, token, row, out_features, wanted, V)
+    row_scales = load_row_scales(scaling, row, wanted, V)
+    if V.reading is None:
+        sums = tl.zeros([V.split, V.token_slots * V.vectors, V.rows * V.vectors], tl.float32)
+        for start in range(0, in_features, V.step):
+            weights = _load_operand(
+                weight, first, out_features, weight_stride, start, in_features, V.rows, True, V
+            )
+            inputs = _load_operand(
+                x, 0, tokens, x_stride, start, in_features, V.token_slots, False, V
+            )
+            sums = tl.dot(inputs, tl.permute(weights, [0, 2, 1]), sums)
+    else:
+        sizes, strides = (tokens, out_features, in_features), (x_stride, weight_stride)
+        sums = tl.zeros([V.split, V.rows * V.vectors, V.token_slots * V.vectors], tl.float32)
+        for start in range(0, in_features - V.step + 1, V.step):
+            sums = quantised_step(sums, x, weight, scaling, sizes, strides, first, start, False, V)
+        if in_features % V.step != 0:
+            tail = in_features // V.step * V.step
+            sums = quantised_step(sums, x, weight, scaling, sizes, strides, first, tail, True, V)
+        sums = regroup(sums, V.reading.fragments.sums_to_parts)
+    totals = _join_parts(sums, V) * row_scales
+    store_output(out, totals, bias_values, token, row, out_features, wanted, V)

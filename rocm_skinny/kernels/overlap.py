@@ -20,11 +20,22 @@ _WAIT = tl.constexpr("griddepcontrol.wait; griddepcontrol.launch_dependents; mov
 
 
 @triton.jit
+def _prefetch(
+    rows: tl.tensor, stride: tl.tensor, first: tl.tensor, count: tl.tensor, size: tl.tensor
+) -> None:
+    address = (rows + first.to(tl.int64) * stride).to(tl.int64)
+    pitch = stride.to(tl.int64) * (rows.dtype.element_ty.primitive_bitwidth // 8)
+    operands = [address, pitch, count, size]
+    tl.inline_asm_elementwise(_PREFETCH_ROWS, "=r,l,l,r,r", operands, tl.int32, False, 1)
+
+
+@triton.jit
 def wait_for_inputs(
     weight: tl.tensor,
     stride: tl.tensor,
     prefetch_rows: tl.tensor,
     prefetch_bytes: tl.tensor,
+    scaling: tl.tuple,
     V: tl.constexpr,
 ) -> None:
     """Call before any load: the previous kernel may still be writing x, the bias or the weight.
@@ -35,9 +46,13 @@ def wait_for_inputs(
         if V.vectorised:
             first = tl.program_id(0) * (V.rows * V.teams)
             count = tl.minimum(prefetch_rows - first, V.rows * V.teams)
-            address = (weight + first.to(tl.int64) * stride).to(tl.int64)
-            operands = [address, stride.to(tl.int64) * 2, count, prefetch_bytes]
-            tl.inline_asm_elementwise(
-                _PREFETCH_ROWS, "=r,l,l,r,r", operands, tl.int32, is_pure=False, pack=1
-            )
+            if V.reading is None:
+                _prefetch(weight, stride, first, count, prefetch_bytes)
+            else:
+                # The start of a tiled weight is the start of every row.
+                pitch = prefetch_bytes // 4 if V.reading.tiled else stride
+                _prefetch(weight, pitch, first, count, prefetch_bytes)
+                # One stretch of the scales for each program.
+                scales, size = scaling[0].to(tl.pointer_type(tl.int8)), scaling[6]
+                _prefetch(scales, size, tl.program_id(0), tl.minimum(count, size > 0), size)
         tl.inline_asm_elementwise(_WAIT, "=r", [], tl.int32, is_pure=False, pack=1)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from rocm_skinny.kernels.format import DENSE, Format, format_of
+
 DTYPES = ("bfloat16", "float16")
 ELEMENT_BYTES = 2
 # One lane loads 16 bytes at a time.
@@ -25,8 +27,10 @@ class Problem:
     has_bias: bool = False
     # Whether every row of x and of the weight starts on a 16-byte boundary.
     rows_aligned: bool = True
-    # Elements from the end of one weight row to the start of the next.
+    # Elements, or bytes of codes, from the end of one weight row to the start of the next.
     padding: int = 0
+    # "dense", or the label of a quantised format.
+    format: str = DENSE
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -38,5 +42,20 @@ class Problem:
         return self.rows_aligned and self.in_features % VECTOR_ELEMENTS == 0
 
     @property
+    def quantisation(self) -> Format | None:
+        return None if self.format == DENSE else format_of(self.format)
+
+    @property
+    def most_tokens(self) -> int:
+        """The most that a kernel takes with such a weight."""
+        return MAX_TOKENS if self.format == DENSE else SKINNY_TOKENS
+
+    @property
+    def row_bytes(self) -> int:
+        """Without scales."""
+        form = self.quantisation
+        return form.row_bytes(self.in_features) if form else self.in_features * ELEMENT_BYTES
+
+    @property
     def weight_bytes(self) -> int:
-        return self.out_features * self.in_features * ELEMENT_BYTES
+        return self.out_features * self.row_bytes

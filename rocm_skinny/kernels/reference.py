@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from rocm_skinny.kernels.packed import PackedWeight, Weight
+
 # fp32 sums of exact products err by a few 2^-24 of sum(|x||w|). Matrix cores truncate, and so
 # err more. One dropped term of a 32,768-wide row is 16 times this.
 _ACCUMULATION_ERROR = 2.0**-19
@@ -13,8 +15,10 @@ _BLOCK_ELEMENTS = 2**20
 class Reference:
     """x @ weight.T + bias in float64."""
 
-    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> None:
         inputs = x.double()
+        if isinstance(weight, PackedWeight):
+            weight = weight.unpack(torch.float64)
         blocks = weight.split(max(1, _BLOCK_ELEMENTS // weight.shape[1]))
         exact = torch.cat([inputs @ block.double().T for block in blocks], -1)
         magnitude = torch.cat([inputs.abs() @ block.abs().double().T for block in blocks], -1)
@@ -29,5 +33,5 @@ class Reference:
         return (out - self._exact).abs_().div_(self._allowed).max().item()
 
 
-def error_ratio(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> float:
+def error_ratio(out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None = None) -> float:
     return Reference(x, weight, bias).error_ratio(out)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from rocm_skinny.arch import Architecture
-from rocm_skinny.kernels.problem import MAX_TOKENS, VECTOR_ELEMENTS, Problem
+from rocm_skinny.kernels.layout import TILED_SIDE
+from rocm_skinny.kernels.problem import ELEMENT_BYTES, VECTOR_BYTES, VECTOR_ELEMENTS, Problem
 
 Body = Literal["wave", "matrix"]
 WAVE_MAX_TOKENS = 5
@@ -68,15 +69,18 @@ class Tile:
     def programs(self, out_features: int) -> int:
         return -(-out_features // (self.rows * self.teams))
 
-    def step(self, arch: Architecture) -> int:
+    def step(self, problem: Problem, arch: Architecture) -> int:
         """Elements of a row that one step along K covers."""
-        lanes = arch.lanes if self.body == "wave" else MATRIX_ROW_LANES
-        return self.split * lanes * self.unroll * self.chunk
+        lanes, columns = arch.lanes if self.body == "wave" else MATRIX_ROW_LANES, VECTOR_ELEMENTS
+        if form := problem.quantisation:
+            columns = VECTOR_BYTES * 8 // form.bits if self.body == "wave" else form.lane_shape[1]
+        return self.split * lanes * self.unroll * self.vectors * columns
 
-    def loads_in_flight(self, arch: Architecture) -> int:
-        """A lane's 16-byte loads of the weight in one step."""
-        loads = self.rows * self.unroll * self.vectors
-        return loads if self.body == "wave" else loads * MATRIX_ROW_LANES // arch.lanes
+    def loads_in_flight(self, problem: Problem, arch: Architecture) -> int:
+        """What a lane loads of the weight in one step, in units of 16 bytes."""
+        bits = form.bits if (form := problem.quantisation) else 8 * ELEMENT_BYTES
+        team_bytes = self.rows * self.step(problem, arch) * bits // 8
+        return team_bytes // (self.split * arch.lanes * VECTOR_BYTES)
 
     def token_slots(self, tokens: int, arch: Architecture) -> int:
         """The token count that the code is compiled for."""
@@ -87,7 +91,7 @@ class Tile:
 
 def check_tile(tile: Tile, problem: Problem, arch: Architecture) -> None:
     """Raise TileError unless `tile` can run `problem` on `arch`. Any shape fits any tile."""
-    for rule, holds, requirement in _rules(tile, problem.tokens, arch):
+    for rule, holds, requirement in _rules(tile, problem, arch):
         if not holds:
             raise TileError(
                 rule, f"{requirement}; got {tile} for {problem.tokens} tokens on {arch.name}"
@@ -95,11 +99,12 @@ def check_tile(tile: Tile, problem: Problem, arch: Architecture) -> None:
 
 
 def fits(tile: Tile, problem: Problem, arch: Architecture) -> bool:
-    return all(holds for _, holds, _ in _rules(tile, problem.tokens, arch))
+    return all(holds for _, holds, _ in _rules(tile, problem, arch))
 
 
-def _rules(tile: Tile, tokens: int, arch: Architecture) -> Iterator[tuple[str, bool, str]]:
+def _rules(tile: Tile, problem: Problem, arch: Architecture) -> Iterator[tuple[str, bool, str]]:
     """(name, whether it holds, what it asks). Each rule may assume those before it."""
+    tokens, form = problem.tokens, problem.quantisation
     yield "body", tile.body in get_args(Body), "the body must be 'wave' or 'matrix'"
     sizes = tile.rows, tile.unroll, tile.waves, tile.split
     yield "positive", min(sizes) > 0, "rows, unroll, waves and split must be positive"
@@ -109,14 +114,19 @@ def _rules(tile: Tile, tokens: int, arch: Architecture) -> Iterator[tuple[str, b
     yield "split", tile.waves % tile.split == 0, "split must divide waves"
     most_waves = arch.max_threads // arch.lanes
     yield "threads", tile.waves <= most_waves, f"a program has at most {most_waves} waves"
-    most_tokens = WAVE_MAX_TOKENS if tile.body == "wave" else MAX_TOKENS
+    most_tokens = WAVE_MAX_TOKENS if tile.body == "wave" else problem.most_tokens
     yield "tokens", 0 < tokens <= most_tokens, f"this body takes 1 to {most_tokens} tokens"
     if tile.body == "wave":
         outputs = tile.rows * tokens
         yield "outputs", outputs <= arch.lanes, f"rows x tokens must fit {arch.lanes} lanes"
+        yield "layout", not (form and form.layout.tiled), "this body reads only whole rows"
     else:
         side = arch.matrix_side // tile.vectors
         yield "matrix cores", side > 0, "this body needs matrix cores"
+        if form:
+            side = max(16, 8 * form.lane_shape[0]) // tile.vectors
+            fits_blocks = tile.rows <= TILED_SIDE or not form.layout.tiled
+            yield "rows", fits_blocks, f"a tiled weight allows at most {TILED_SIDE} rows"
         rows_fit = _power_of_two(tile.rows) and tile.rows >= side
         yield "rows", rows_fit, f"rows must be a power of two from {side} up"
         yield "unroll", _power_of_two(tile.unroll), "unroll must be a power of two"
@@ -129,7 +139,7 @@ def _rules(tile: Tile, tokens: int, arch: Architecture) -> Iterator[tuple[str, b
         )
     yield (
         "registers",
-        tile.loads_in_flight(arch) <= MAX_LOADS_IN_FLIGHT,
+        tile.loads_in_flight(problem, arch) <= MAX_LOADS_IN_FLIGHT,
         f"a lane holds at most {MAX_LOADS_IN_FLIGHT} weight loads",
     )
 

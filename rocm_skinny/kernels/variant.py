@@ -27,6 +27,9 @@ class Variant:
     teams: int
     split: int
     step: int
+    format: str
+    # Whether the matrix-core body deals x out to the lanes after loading it, and not by loading.
+    many_tokens: bool
 
     @classmethod
     def of(cls, tile: Tile, problem: Problem, arch: Architecture) -> "Variant":
@@ -50,5 +53,7 @@ class Variant:
             vectors=tile.vectors,
             teams=tile.teams,
             split=tile.split,
-            step=tile.step(arch),
+            step=tile.step(problem, arch),
+            format=problem.format,
+            many_tokens=bool(problem.quantisation) and tile.body == "matrix" and problem.tokens > 2,
         )

@@ -10,12 +10,15 @@ import triton.language as tl
 
 from rocm_skinny.kernels import amd
 from rocm_skinny.kernels.dot2 import dot2
-from rocm_skinny.kernels.epilogue import load_bias, store_output
+from rocm_skinny.kernels.epilogue import load_bias, load_row_scales, store_output
+from rocm_skinny.kernels.formats import decode
 from rocm_skinny.kernels.memory import load
 from rocm_skinny.kernels.overlap import wait_for_inputs
+from rocm_skinny.kernels.scaling import load_scales, load_zeros
 
 # On AMD, LLVM would load all of a step's x at once, and halve the waves that fit on the GPU.
 X_LOADS_IN_FLIGHT = tl.constexpr(10)
+_APART = tl.constexpr((0, 2, 1, 3))
 
 
 @triton.jit
@@ -32,9 +35,7 @@ def _load_words(
     lane = tl.arange(0, V.teams * LANES) % LANES
     if V.vectorised:
         vector = (PIECE // V.vectors * LANES + lane) * V.vectors + PIECE % V.vectors
-        starts = row.to(tl.pointer_type(tl.int32)) + vector * 4
-        inside = (vector * 8 < left)[:, None]
-        words = load(starts[:, None] + tl.arange(0, 4)[None, :], inside, MASKED, READ_ONCE, V)
+        words = _load_vector(row, vector, vector * 8 < left, MASKED, READ_ONCE, V)
     else:
         # Any order of K will do if x and the weight share it. This one keeps loads coalesced.
         at = lane[:, None] + (PIECE * 8 + tl.arange(0, 8)[None, :]) * LANES
@@ -42,12 +43,11 @@ def _load_words(
         elements = load(pointers, at < left, MASKED, READ_ONCE, V).to(tl.int32)
         low, high = tl.split(tl.reshape(elements, [V.teams * LANES, 4, 2]))
         words = low | high << 16
-    even, odd = tl.split(tl.reshape(words, [V.teams * LANES, 2, 2]))
-    return tl.split(even) + tl.split(odd)
+    return _apart(words)
 
 
 @triton.jit
-def _step(
+def _dense_step(
     sums: tl.tuple,
     x_rows: tl.tuple,
     weight_rows: tl.tuple,
@@ -80,6 +80,112 @@ def _step(
 
 
 @triton.jit
+def _load_vector(
+    row: tl.tensor,
+    vector: tl.tensor,
+    inside: tl.tensor,
+    MASKED: tl.constexpr,
+    READ_ONCE: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    starts = row.to(tl.pointer_type(tl.int32)) + vector * 4
+    return load(starts[:, None] + tl.arange(0, 4)[None, :], inside[:, None], MASKED, READ_ONCE, V)
+
+
+@triton.jit
+def _apart(words: tl.tensor) -> tl.tuple:
+    """[lanes, 4] -> words 0, 2, 1 and 3"""
+    even, odd = tl.split(tl.reshape(words, [words.shape[0], 2, 2]))
+    return tl.split(even) + tl.split(odd)
+
+
+@triton.jit
+def _quantised_step(
+    sums: tl.tuple,
+    x_rows: tl.tuple,
+    weight_rows: tl.tuple,
+    scaling: tl.tuple,
+    rows: tl.tuple,
+    start: tl.tensor,
+    in_features: tl.tensor,
+    MASKED: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tuple:
+    """A lane's 16 bytes of codes lie within one group, and meet two or four times as many of x."""
+    PIECES: tl.constexpr = V.unroll * V.vectors
+    LANES: tl.constexpr = V.split * V.lanes
+    PAIRS: tl.constexpr = V.reading.codes_per_word // 2
+    lane = tl.arange(0, V.teams * LANES) % LANES
+    vectors, codes, scales, zeros = (), (), (), ()
+    for piece in tl.static_range(PIECES):
+        vector = (piece // V.vectors * LANES + lane) * V.vectors + piece % V.vectors
+        column = start + vector * (8 * PAIRS)
+        inside = column < in_features
+        vectors += (vector,)
+        for r in tl.static_range(V.rows):
+            row = weight_rows[r] + tl.multiple_of(start // (2 * PAIRS), 4)
+            codes += (_apart(_load_vector(row, vector, inside, MASKED, True, V)),)
+            scales += (load_scales(scaling, rows[r], column, inside, MASKED, V),)
+            zeros += (load_zeros(scaling, rows[r], column, inside, scales[-1], MASKED, V),)
+    if V.backend == "hip":
+        amd.fence()
+    for piece in tl.static_range(PIECES):
+        inside = start + vectors[piece] * (8 * PAIRS) < in_features
+        parts = ()
+        for i in tl.static_range(len(sums)):
+            parts += (tl.zeros_like(sums[i]) if V.reading.group else sums[i],)
+        for part in tl.static_range(PAIRS):
+            weights = ()
+            for r in tl.static_range(piece * V.rows, (piece + 1) * V.rows):
+                for i in tl.static_range(4):
+                    weights += (_pair(codes[r], 4 * part + _APART[i], zeros[r], V),)
+            updated = ()
+            for t in tl.static_range(V.token_slots):
+                x_vector = vectors[piece] * PAIRS + part
+                x_words = _apart(_load_vector(x_rows[t] + start, x_vector, inside, MASKED, False, V))
+                for r in tl.static_range(V.rows):
+                    total = parts[t * V.rows + r]
+                    for i in tl.static_range(4):
+                        total = dot2(weights[4 * r + i], x_words[i], total, V)
+                    updated += (total,)
+            parts = updated
+            if V.backend == "hip":
+                if (piece * PAIRS + part + 1) % (X_LOADS_IN_FLIGHT // V.token_slots) == 0:
+                    parts = amd.settle(parts)
+        if V.reading.group:
+            updated = ()
+            for i in tl.static_range(len(sums)):
+                updated += (tl.fma(parts[i], scales[piece * V.rows + i % V.rows], sums[i]),)
+            parts = updated
+        sums = parts
+    return sums
+
+
+@triton.jit
+def _pair(words: tl.tuple, PAIR: tl.constexpr, zero: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    PAIRS: tl.constexpr = V.reading.codes_per_word // 2
+    return decode(words[_APART[PAIR // PAIRS]], tl.full(zero.shape, PAIR % PAIRS, tl.int32), zero, V)
+
+
+@triton.jit
+def _step(
+    sums: tl.tuple,
+    x_rows: tl.tuple,
+    weight_rows: tl.tuple,
+    scaling: tl.tuple,
+    rows: tl.tuple,
+    start: tl.tensor,
+    in_features: tl.tensor,
+    MASKED: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tuple:
+    if V.reading is None:
+        return _dense_step(sums, x_rows, weight_rows, start, in_features, MASKED, V)
+    else:
+        return _quantised_step(sums, x_rows, weight_rows, scaling, rows, start, in_features, MASKED, V)
+
+
+@triton.jit
 def skinny_wave(
     x: tl.tensor,
     weight: tl.tensor,
@@ -94,19 +200,20 @@ def skinny_wave(
     bias_row_stride: tl.tensor,
     prefetch_rows: tl.tensor,
     prefetch_bytes: tl.tensor,
+    scaling: tl.tuple,
     V: tl.constexpr,
 ) -> None:
     LANES: tl.constexpr = V.split * V.lanes
     OUTPUTS: tl.constexpr = V.token_slots * V.rows
     first_team = tl.program_id(0) * V.teams
     first_row = (first_team + tl.arange(0, V.teams * LANES) // LANES) * V.rows
-    x_rows, weight_rows, sums = (), (), ()
+    x_rows, rows, weight_rows, sums = (), (), (), ()
     for t in tl.static_range(V.token_slots):
         x_rows += (x + tl.full(first_row.shape, t, tl.int64) * x_stride,)
     for r in tl.static_range(V.rows):
         # Rows past the end read the last row again and are not stored.
-        clamped = tl.minimum(first_row + r, out_features - 1)
-        weight_rows += (weight + clamped.to(tl.int64) * weight_stride,)
+        rows += (tl.minimum(first_row + r, out_features - 1),)
+        weight_rows += (weight + rows[r].to(tl.int64) * weight_stride,)
     for _ in tl.static_range(OUTPUTS):
         sums += (tl.zeros([V.teams * LANES], tl.float32),)
     # Lane i of a team ends up with output i.
@@ -115,17 +222,19 @@ def skinny_wave(
     row = (first_team + tl.arange(0, V.teams)[:, None]) * V.rows + slot % V.rows
     wanted = (slot < OUTPUTS) & (row < out_features)
 
-    wait_for_inputs(weight, weight_stride, prefetch_rows, prefetch_bytes, V)
+    wait_for_inputs(weight, weight_stride, prefetch_rows, prefetch_bytes, scaling, V)
     bias_values = load_bias(bias, token, row, bias_token_stride, bias_row_stride, wanted, V)
+    row_scales = load_row_scales(scaling, row, wanted, V)
     for start in range(0, in_features - V.step + 1, V.step):
-        sums = _step(sums, x_rows, weight_rows, start, in_features, False, V)
+        sums = _step(sums, x_rows, weight_rows, scaling, rows, start, in_features, False, V)
     if in_features % V.step != 0:
         tail = in_features // V.step * V.step
-        sums = _step(sums, x_rows, weight_rows, tail, in_features, True, V)
+        sums = _step(sums, x_rows, weight_rows, scaling, rows, tail, in_features, True, V)
 
     # Each wave sums its own lanes first, so that only one reduction crosses the waves.
     by_wave = tl.zeros([V.teams, V.split, V.lanes], tl.float32)
     for i in tl.static_range(OUTPUTS):
         total = tl.sum(tl.reshape(sums[i], by_wave.shape), 2, keep_dims=True)
         by_wave = tl.where(slot[:, None, :] == i, total, by_wave)
-    store_output(out, tl.sum(by_wave, 1), bias_values, token, row, out_features, wanted, V)
+    totals = tl.sum(by_wave, 1) * row_scales
+    store_output(out, totals, bias_values, token, row, out_features, wanted, V)

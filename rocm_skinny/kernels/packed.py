@@ -1,0 +1,132 @@
+"""A quantised weight, and its values as torch computes them."""
+
+import functools
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_skinny.kernels.format import BLOCK_SIDE, INT4_ZERO, Format, format_of
+from rocm_skinny.kernels.layout import Bits, counting, of_axis
+
+FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8fnuz": torch.float8_e4m3fnuz}
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    """Stands for a weight of this shape and dtype. `pack` and the `from_` functions make one."""
+
+    # Bytes, with as many rows as the weight.
+    codes: Tensor = field(repr=False)
+    # [rows or blocks, groups], with any strides.
+    scales: Tensor = field(repr=False)
+    # Like the scales, or [rows / 8, groups] of int32.
+    zeros: Tensor | None = field(repr=False)
+    format: str
+    shape: tuple[int, int]
+    dtype: torch.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.codes, self.scales) + (() if self.zeros is None else (self.zeros,))
+
+    @property
+    def nbytes(self) -> int:
+        """Of the codes, scales and zero points."""
+        return sum(span(tensor) * tensor.itemsize for tensor in self.tensors)
+
+    @functools.cached_property
+    def metadata(self) -> tuple[Any, ...]:
+        """Weights for which this is equal can share a launch."""
+        return self.format, self.shape, self.dtype, *map(metadata, self.tensors)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def to(self, device: torch.device | str | int) -> "PackedWeight":
+        if isinstance(device, torch.dtype):
+            raise TypeError("a PackedWeight moves to a device, but keeps its dtype")
+        zeros = None if self.zeros is None else self.zeros.to(device)
+        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), zeros=zeros)
+
+    def unpack(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The dense weight, by default rounded to its own dtype. In float64 it is exact."""
+        form, (rows, columns), dtype = format_of(self.format), self.shape, dtype or self.dtype
+        working = torch.promote_types(self.scales.dtype, dtype)
+        values = self._values(form)
+        if form.group and (ragged := -values.shape[1] % form.group):
+            values = torch.nn.functional.pad(values.view(torch.int8), (0, ragged)).view(values.dtype)
+        values = values.unflatten(1, (form.groups(columns), -1))
+        if form.bits == 4:
+            values = values - self._zero_points(form)
+        scales = _rows_in_order(self.scales, form.scale_order)
+        if form.block:
+            scales = scales.repeat_interleave(BLOCK_SIDE, 0)[:rows]
+        scales = scales.to(working) * form.scale_factor(dtype_name(self.dtype))
+        return values.to(working).mul_(scales[:, :, None]).flatten(1)[:, :columns].to(dtype)
+
+    def _values(self, form: Format) -> Tensor:
+        codes = self.codes
+        if form.bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+        codes = reorder(codes, form.order, form.layout.tiled)
+        if form.code == "int8" and form.layout.tiled:
+            codes = codes ^ 0x80
+        return codes.view(FP8_DTYPES.get(form.code, torch.int8))
+
+    def _zero_points(self, form: Format) -> Tensor | int:
+        if self.zeros is None:
+            return INT4_ZERO
+        if form.zeros == "zeros":
+            zeros = _rows_in_order(nibbles(self.zeros, 0)[: len(self)], form.layout.packed_zeros)
+        elif form.zeros == "scaledzeros":
+            zeros = (-self.zeros.float() / self.scales.float()).nan_to_num().round()
+        else:
+            zeros = self.zeros
+        return zeros.to(torch.int8)[:, :, None]
+
+
+Weight = Tensor | PackedWeight
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def metadata(tensor: Tensor) -> tuple[Any, ...]:
+    aligned = tensor.data_ptr() % 16 == 0
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned, tensor.is_neg()
+
+
+def span(tensor: Tensor) -> int:
+    """Elements from a tensor's first to its last."""
+    sides = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in sides) if tensor.numel() else 0
+
+
+def nibbles(words: Tensor, axis: int) -> Tensor:
+    """Each int32 along `axis` as its eight 4-bit fields, the lowest first."""
+    fields = [(words >> shift & 15).to(torch.uint8) for shift in range(0, 32, 4)]
+    return torch.stack(fields, axis + 1).flatten(axis, axis + 1)
+
+
+def reorder(stored: Tensor, order: Bits, tiled: bool) -> Tensor:
+    """From one element for each code, in a layout's order, to [rows, columns]."""
+    row_bits, column_bits = (counting(axis, len(of_axis(axis, order))) for axis in "nk")
+    blocks = {"n": len(stored) >> len(row_bits), "k": stored.shape[1] >> len(column_bits)}
+    names = [*("kn" if tiled else "nk"), *order[::-1]]
+    wanted = ["n", *row_bits[::-1], "k", *column_bits[::-1]]
+    axes = stored.reshape([blocks.get(name, 2) for name in names])
+    return axes.permute([names.index(name) for name in wanted]).reshape(stored.shape)
+
+
+def _rows_in_order(table: Tensor, order: Bits) -> Tensor:
+    if not order:
+        return table
+    places = torch.arange(len(table), device=table.device)[:, None]
+    return table[reorder(places, order, tiled=False)[:, 0]]
