@@ -10,12 +10,13 @@ from torch.compiler import is_compiling
 
 from rocm_skinny import settings
 from rocm_skinny.calibration.calibrate import Layer, calibrate
-from rocm_skinny.calibration.rivals import torch_rival, torch_rival_to_race
+from rocm_skinny.calibration.rivals import torch_rival, torch_rival_to_race, unpacked_linear
 from rocm_skinny.dispatch.database import database_of
 from rocm_skinny.dispatch.operands import Unsupported, describe
 from rocm_skinny.dispatch.plan import Plan, expected_plan, refusal
 from rocm_skinny.dispatch.route import KERNEL_DTYPES, PLAIN_TENSORS, Router, Undecided, needs_torch
 from rocm_skinny.kernels.launcher import build_failure, gpu_of
+from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.kernels.problem import MAX_TOKENS, SKINNY_TOKENS, Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.kernels.variant import Variant
@@ -29,21 +30,54 @@ from rocm_skinny.torch_internals import (
 # A program whose shapes keep changing would otherwise spend all its time in races.
 _MOST_FIRST_CALL_RACES = 256
 _first_call_races = 0
+_MOST_IN_PARTS = 16 * SKINNY_TOKENS
 _library = torch.library.Library("rocm_skinny", "FRAGMENT")
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, through a skinny kernel where that is measured to win."""
     if is_compiling():
+        if isinstance(weight, PackedWeight):
+            return _traced_packed(x, weight, bias)
         if _may_take_kernel(x, weight, bias):
             return torch.ops.rocm_skinny.linear(x, weight, bias)
     elif (out := router.try_kernel(x, weight, bias)) is not None:
         return out
+    elif isinstance(weight, PackedWeight):
+        return _packed_in_parts(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
-def explain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Plan:
+def _parts(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> tuple[Tensor, ...]:
+    """Aligned copies of x's rows. A few kernels in a row still beat unpacking the weight."""
+    splits = type(x) in PLAIN_TENSORS and x.dim() and (bias is None or bias.dim() < 2)
+    if (
+        not splits
+        or needs_torch(x, weight, bias)
+        or not 0 < x.numel() <= _MOST_IN_PARTS * x.shape[-1]
+    ):
+        return ()
+    return x.clone(memory_format=torch.contiguous_format).view(-1, x.shape[-1]).split(SKINNY_TOKENS)
+
+
+def _packed_in_parts(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    outs = []
+    for part in _parts(x, weight, bias):
+        if (out := router.try_kernel(part, weight, bias)) is None:
+            return unpacked_linear(x, weight, bias)
+        outs.append(out)
+    return torch.cat(outs).view(*x.shape[:-1], -1) if outs else unpacked_linear(x, weight, bias)
+
+
+def explain(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Plan:
     """The plan that `linear` would follow for these operands, here and now. Runs nothing."""
+    if isinstance(weight, PackedWeight) and (parts := _parts(x, weight, bias)):
+        plans = [_explain(part, weight, bias) for part in parts]
+        return next((plan for plan in plans if not plan.tile), plans[0])
+    return _explain(x, weight, bias)
+
+
+def _explain(x: Tensor, weight: Weight, bias: Tensor | None) -> Plan:
     plan = _plan_or_problem(x, weight, bias)
     if isinstance(plan, Plan):
         return plan
@@ -61,7 +95,7 @@ def raceable_problem(weight: Tensor, bias: Tensor | None) -> Problem | None:
     return None if isinstance(problem, str) or _capturing(weight) else problem
 
 
-def _problem(x: Tensor, weight: Tensor, bias: Tensor | None) -> Problem | str:
+def _problem(x: Tensor, weight: Weight, bias: Tensor | None) -> Problem | str:
     """The problem, or why no kernel can take the call."""
     if reason := needs_torch(x, weight, bias):
         return reason
@@ -79,12 +113,12 @@ def _problem(x: Tensor, weight: Tensor, bias: Tensor | None) -> Problem | str:
     return refusal(problem, gpu) or problem
 
 
-def _plan_or_problem(x: Tensor, weight: Tensor, bias: Tensor | None) -> Plan | Problem:
+def _plan_or_problem(x: Tensor, weight: Weight, bias: Tensor | None) -> Plan | Problem:
     """The plan, or the problem that has to be raced first."""
     problem = _problem(x, weight, bias)
     if isinstance(problem, str):
         return Plan(None, problem)
-    database, rival = database_of(x.device), torch_rival()
+    database, rival = database_of(x.device), torch_rival(problem)
     plan = database.plan(problem, rival.name, rival.modes)
     if plan is None and _first_call_races >= _MOST_FIRST_CALL_RACES:
         return Plan(None, f"this process has raced its {_MOST_FIRST_CALL_RACES} first calls")
@@ -94,13 +128,14 @@ def _plan_or_problem(x: Tensor, weight: Tensor, bias: Tensor | None) -> Plan | P
     return plan or problem
 
 
-def _choose(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tile | None:
+def _choose(x: Tensor, weight: Weight, bias: Tensor | None) -> Tile | None:
     global _first_call_races
     plan = _plan_or_problem(x, weight, bias)
     if isinstance(plan, Problem):
         if _capturing(x):
             raise Undecided
-        calibrate([Layer([weight.detach()], [plan], torch_rival_to_race())], show_progress=False)
+        own = weight.detach() if isinstance(weight, Tensor) else weight
+        calibrate([Layer([own], [plan], torch_rival_to_race(plan))], show_progress=False)
         _first_call_races += 1
         plan = _plan_or_problem(x, weight, bias)
     return plan.tile if isinstance(plan, Plan) else None
@@ -172,6 +207,33 @@ def _stock(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias).contiguous()
 
 
+def _traced_packed(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    if needs_torch(x, weight, bias) or transforms_active() or x.dtype != weight.dtype:
+        return unpacked_linear(x, weight, bias)
+    tensors = list(weight.tensors)
+    return torch.ops.rocm_skinny.packed_linear(x, tensors, bias, weight.format, weight.shape)
+
+
+def _run_packed(
+    x: Tensor, tensors: list[Tensor], bias: Tensor | None, form: str, shape: list[int]
+) -> Tensor:
+    zeros = tensors[2] if len(tensors) > 2 else None
+    weight = PackedWeight(tensors[0], tensors[1], zeros, form, (shape[0], shape[1]), x.dtype)
+    out = router.try_kernel(x, weight, bias)
+    return _packed_in_parts(x, weight, bias).contiguous() if out is None else out
+
+
+def _fake_packed(
+    x: Tensor, tensors: list[Tensor], bias: Tensor | None, form: str, shape: list[int]
+) -> Tensor:
+    return _stock(x, x.new_empty(shape), bias)
+
+
+_library.define(
+    "packed_linear(Tensor x, Tensor[] tensors, Tensor? bias, str form, SymInt[] shape) -> Tensor"
+)
+_library.impl("packed_linear", _run_packed, "CompositeExplicitAutograd")
+torch.library.register_fake("rocm_skinny::packed_linear", _fake_packed, lib=_library)
 _library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
 _library.impl("linear", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("rocm_skinny::linear", _stock, lib=_library)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from rocm_skinny.calibration.candidates import few_tiles
@@ -18,6 +17,7 @@ from rocm_skinny.dispatch.database import Database, database_of
 from rocm_skinny.dispatch.plan import Plan, measured_plan, refusal
 from rocm_skinny.dispatch.table import SKINNY_STEPS, WIDE_STEPS, Entry, problems_to_measure
 from rocm_skinny.kernels.launcher import build_failure, prepare
+from rocm_skinny.kernels.packed import Weight
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.kernels.variant import Variant
@@ -35,7 +35,7 @@ _MOST_NOISE = 0.1
 class Layer:
     """Weights of one shape and layout, and the problems that they will be given."""
 
-    weights: list[Tensor]
+    weights: Sequence[Weight]
     problems: list[Problem]
     rival: Rival
 
@@ -143,7 +143,7 @@ def build_tiles(
 
 
 def _race_layer(
-    layer: Layer, tiles: dict[Problem, list[Tile]], spare: Iterable[Tensor], database: Database
+    layer: Layer, tiles: dict[Problem, list[Tile]], spare: Iterable[Weight], database: Database
 ) -> None:
     scratch, rival = Scratch(layer.device), layer.rival
     own, scratched = (
@@ -152,6 +152,8 @@ def _race_layer(
     )
     # Half of the layer's own weights stay spare, for emptying the cache on a full GPU.
     copies = max(min(own, (len(layer.weights) + 1) // 2), scratched)
+    if not rival.takes_copies:
+        copies = min(copies, len(layer.weights))
     timer = Timer(scratch.ballast(flush_bytes(database.arch), [*layer.weights[copies:], *spare]))
     weights = scratch.rotation(layer.weights, copies)
     track = Track(weights, scratch, timer, database)

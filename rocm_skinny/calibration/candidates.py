@@ -7,7 +7,7 @@ from dataclasses import replace
 from rocm_skinny.arch import Architecture
 from rocm_skinny.dispatch.database import Database
 from rocm_skinny.dispatch.rules import rule_tile
-from rocm_skinny.kernels.problem import Problem
+from rocm_skinny.kernels.problem import VECTOR_ELEMENTS, Problem
 from rocm_skinny.kernels.tile import CHUNKS, WAVE_MAX_TOKENS, Tile, fits
 
 # On an H100, the best of this many comes within 1% of a full sweep.
@@ -18,7 +18,9 @@ _WAVE_GRID = {
     "cuda": ((1, 2, 4), ((4, 1), (8, 2), (2, 2), (4, 4), (8, 8), (16, 16))),
     "hip": ((1, 2, 3, 4, 5), ((1, 1), (4, 1))),
 }
-_MATRIX_ROWS = 2, 4, 8, 16, 32
+# The last of each is for quantised weights.
+_MATRIX_ROWS = 2, 4, 8, 16, 32, 64
+_MATRIX_UNROLLS = 1, 2, 4, 8
 _MATRIX_WAVES = 1, 2, 4, 8, 16
 # Of 16 bytes, in a lane. Fewer leave memory idle, and more do not fit the registers.
 _WEIGHT_LOADS_IN_FLIGHT = range(2, 11)
@@ -30,7 +32,7 @@ def few_tiles(problem: Problem, database: Database) -> list[Tile]:
     rule = rule_tile(problem, gpu)
     assert rule
     suggested = list(dict.fromkeys(entry.tile.without_prefetch for entry in suggestions))
-    swept = bool(suggestions) and suggestions[0].problem.shape == problem.shape
+    swept = bool(suggestions) and suggestions[0].problem.weight == problem.weight
     tiles = [*suggested[: 1 if swept else _SUGGESTIONS], rule]
     if len(tiles) <= _SUGGESTIONS:
         tiles += _neighbours(rule, problem, database.arch)
@@ -45,6 +47,13 @@ def _neighbours(rule: Tile, problem: Problem, arch: Architecture) -> list[Tile]:
         rows = max(2, problem.tokens)
         return [Tile("wave", rows, unroll=2), Tile("wave", rows, unroll=1, chunk=16)]
     taller, more, fewer = replace(rule, rows=2 * rule.rows), 2 * rule.waves, max(1, rule.waves // 2)
+    if problem.quantisation:  # keep the loads in flight, which the registers limit
+        strands = rule.chunk > VECTOR_ELEMENTS
+        taller = (
+            replace(taller, chunk=rule.chunk // 2)
+            if strands
+            else replace(taller, unroll=max(1, rule.unroll // 2))
+        )
     return [
         taller,
         replace(taller, waves=fewer, split=fewer),
@@ -57,12 +66,13 @@ def _neighbours(rule: Tile, problem: Problem, arch: Architecture) -> list[Tile]:
 def all_tiles(problem: Problem, arch: Architecture) -> list[Tile]:
     """The valid tiles of the grid, but for those whose step is over twice the row's length."""
     longest_step = max(1024, 2 * problem.in_features)
-    grid = _grid(problem.tokens, problem.vectorised, arch)
-    return [tile for tile in grid if tile.step(arch) <= longest_step]
+    grid = _grid(problem.tokens, problem.vectorised, problem.format, arch)
+    return [tile for tile in grid if tile.step(problem, arch) <= longest_step]
 
 
 @functools.cache
-def _grid(tokens: int, vectorised: bool, arch: Architecture) -> list[Tile]:
+def _grid(tokens: int, vectorised: bool, form: str, arch: Architecture) -> list[Tile]:
+    problem = Problem(tokens, 1, 1, format=form)
     wave_rows, programs = _WAVE_GRID["hip" if arch.backend == "hip" else "cuda"]
     chunks = CHUNKS if vectorised else CHUNKS[:1]
     tiles = [
@@ -72,18 +82,27 @@ def _grid(tokens: int, vectorised: bool, arch: Architecture) -> list[Tile]:
     tiles += [
         Tile("matrix", rows, unroll, chunk, waves, split=waves)
         for rows, unroll, chunk, waves in itertools.product(
-            _MATRIX_ROWS, _UNROLLS, chunks, _MATRIX_WAVES
+            _MATRIX_ROWS, _MATRIX_UNROLLS, chunks, _MATRIX_WAVES
         )
     ]
-    problem = Problem(tokens, 1, 1)
     return [
         tile
         for tile in tiles
         if fits(tile, problem, arch)
-        and tile.loads_in_flight(arch) in _WEIGHT_LOADS_IN_FLIGHT
+        and tile.loads_in_flight(problem, arch) in _WEIGHT_LOADS_IN_FLIGHT
         and not _mostly_reads_x(tile, tokens)
         and not _wastes_matrix_cores(tile, tokens)
+        and (_suits_codes(tile, arch) if problem.quantisation else _suits_dense(tile))
     ]
+
+
+def _suits_dense(tile: Tile) -> bool:
+    return tile.rows < _MATRIX_ROWS[-1] and tile.unroll < _MATRIX_UNROLLS[-1]
+
+
+def _suits_codes(tile: Tile, arch: Architecture) -> bool:
+    """On NVIDIA the matrix cores win at every token count. Decoding needs several waves."""
+    return tile.waves > 1 if tile.body == "matrix" else arch.backend != "cuda"
 
 
 def _mostly_reads_x(tile: Tile, tokens: int) -> bool:

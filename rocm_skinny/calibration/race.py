@@ -7,7 +7,6 @@ from typing import Literal
 
 import torch
 from msgspec import structs
-from torch import Tensor
 
 from rocm_skinny.calibration.rivals import Rival
 from rocm_skinny.calibration.scratch import Scratch, row_bytes
@@ -16,7 +15,9 @@ from rocm_skinny.dispatch.database import Database
 from rocm_skinny.dispatch.operands import describe
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.dispatch.table import GRAPH_TIMES, Duel, Mode
+from rocm_skinny.kernels.format import DENSE, format_of
 from rocm_skinny.kernels.launcher import Launch, build_failure, spills
+from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.kernels.problem import VECTOR_ELEMENTS, Problem
 from rocm_skinny.kernels.reference import Reference
 from rocm_skinny.kernels.tile import Tile
@@ -50,11 +51,14 @@ class Track:
     """One layer's rotating weights. The races of its token counts share them."""
 
     def __init__(
-        self, weights: list[Tensor], scratch: Scratch, timer: Timer, database: Database
+        self, weights: Sequence[Weight], scratch: Scratch, timer: Timer, database: Database
     ) -> None:
         self.weights, self.scratch, self.timer, self.database = weights, scratch, timer, database
         # An odd count of rows leaves every tile a ragged last program.
         rows = min(len(weights[0]), min(_SAMPLE_ROWS, _SAMPLE_BYTES // row_bytes(weights[0])) | 1)
+        if isinstance(weights[0], PackedWeight):
+            unit = format_of(weights[0].format).multiples[0]
+            rows = max(unit, rows // unit * unit)
         self.sample = scratch.like(weights[0], rows)
         self.proven: set[Variant] = set()
 
@@ -83,7 +87,7 @@ class Race:
         self._sample = self.x, track.sample, sample_bias
         # On the host, since the GPU would keep its float64 kernels in memory for good.
         host_bias = None if sample_bias is None else sample_bias.cpu()
-        self._reference = Reference(self.x.cpu(), track.sample.cpu(), host_bias)
+        self._reference = Reference(self.x.cpu(), track.sample.to("cpu"), host_bias)
 
     def fastest(self, tiles: Iterable[Tile], finalists: int, in_graphs: bool) -> Outcome | None:
         """The best few go on to a final, whose rounds grow with them. None if no tile is usable."""
@@ -111,8 +115,8 @@ class Race:
             lambda index: rival.ours(router, x, weights[index], bias),
             lambda index: rival.stock(x, weights[index], bias),
         ]
-        race = self._track.timer.race
-        times = {mode: duel(*race(arms, len(weights), mode, _DUEL_ROUNDS)) for mode in rival.modes}
+        race, copies = self._track.timer.race, len(weights[: rival.most_copies])
+        times = {mode: duel(*race(arms, copies, mode, _DUEL_ROUNDS)) for mode in rival.modes}
         if self._arch.dependent_launch and "spaced" not in times:
             times["queued"] = structs.replace(times["queued"], head_start_us=_LAUNCH_GAP_US)
         return times
@@ -161,7 +165,8 @@ class Race:
             tokens, (rows, columns) = len(self.x), self._problem.shape
             self._database.reject(
                 tile,
-                f"wrong for {tokens} tokens on {rows}x{columns} in {self._problem.dtype}, "
+                f"wrong for {tokens} tokens on {rows}x{columns} in {self._problem.dtype}"
+                f"{'' if self._problem.format == DENSE else ' from ' + self._problem.format}, "
                 f"at {ratio:.3g} times the error allowed",
             )
         return ratio <= 1

@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +15,17 @@ from tqdm import TMonitor
 
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.dispatch.table import Mode
+from rocm_skinny.kernels.packed import PackedWeight
+from rocm_skinny.kernels.problem import Problem
 
 # A layer that Python calls has to hold its own on the GPU and on the host.
 EAGER_MODES: tuple[Mode, ...] = "queued", "eager"
 # vLLM puts another kernel between any two matmuls. Other programs may not.
 GRAPH_MODES: tuple[Mode, ...] = ("spaced",)
 EAGER_OR_GRAPH_MODES: tuple[Mode, ...] = "chained", "spaced", "eager"
+# Both take x, a weight and a bias.
+Call = Callable[[Tensor, Any, Tensor | None], Tensor]
+Ours = Callable[[Router, Tensor, Any, Tensor | None], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -28,21 +34,34 @@ class Rival:
 
     name: str
     modes: tuple[Mode, ...]
-    stock: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear
-    ours: Callable[[Router, Tensor, Tensor, Tensor | None], Tensor | None] = Router.try_kernel
+    stock: Call = F.linear
+    ours: Ours = Router.try_kernel
+    # False where it can run only the layer's own weights.
+    takes_copies: bool = True
+    # A rival that is far behind needs few calls to show it.
+    most_copies: int | None = None
 
 
-def torch_rival(modes: tuple[Mode, ...] = EAGER_MODES) -> Rival:
+def unpacked_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    """torch has no kernel for a packed weight, so its stock path unpacks it."""
+    return F.linear(x, weight.unpack(), bias)
+
+
+def torch_rival(problem: Problem | None = None, modes: tuple[Mode, ...] = EAGER_MODES) -> Rival:
+    if problem and problem.quantisation:
+        return Rival("unpack", modes, unpacked_linear, most_copies=2)
     return Rival(active_library(), modes)
 
 
-def torch_rival_to_race() -> Rival:
+def torch_rival_to_race(problem: Problem | None = None) -> Rival:
     """A program may capture its layers later, so race in a graph where that disturbs nothing.
 
     While this thread captures, another that draws random numbers on the GPU gets an error.
     """
     threads = [thread for thread in threading.enumerate() if not isinstance(thread, TMonitor)]
-    return torch_rival(EAGER_OR_GRAPH_MODES if len(threads) == 1 and no_graphs() else EAGER_MODES)
+    return torch_rival(
+        problem, EAGER_OR_GRAPH_MODES if len(threads) == 1 and no_graphs() else EAGER_MODES
+    )
 
 
 def no_graphs() -> bool:

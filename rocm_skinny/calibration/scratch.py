@@ -75,7 +75,9 @@ class Scratch:
         padding = stored.stride(0) - stored.shape[1] if len(weight) > 1 else 0
         if isinstance(weight, PackedWeight):
             dtype = dtype_name(weight.dtype)
-            return self.packed(Problem(1, rows, columns, dtype, padding=padding, format=weight.format))
+            return self.packed(
+                Problem(1, rows, columns, dtype, padding=padding, format=weight.format)
+            )
         offset = weight.data_ptr() % _ALIGNMENT_BYTES // weight.itemsize
         return self.random(rows, columns, weight.dtype, padding, offset)
 
@@ -90,7 +92,8 @@ class Scratch:
         pieces = []
         for tensor in map(stored_rows, spare) if 2 * size > self.room() else ():
             if size > 0:
-                pieces.append(tensor[: -(-size // (tensor.shape[1] * tensor.itemsize))])
+                rows = tensor[: -(-size // (tensor.shape[1] * tensor.itemsize))]
+                pieces.append(rows.view(torch.float16))  # a sum of bytes would widen them first
                 size -= pieces[-1].nbytes
         return pieces + ([self._empty(size // 4, torch.float32).zero_()] if size > 0 else [])
 

@@ -7,8 +7,16 @@ from typing import Annotated
 import typer
 
 from rocm_skinny.arch import ARCHITECTURES, Gpu, detect, plain_name
-from rocm_skinny.cli.inputs import Dtype, check_environment, fail, parse_shape
+from rocm_skinny.cli.inputs import (
+    Dtype,
+    WeightFormat,
+    check_environment,
+    fail,
+    parse_format,
+    parse_shape,
+)
 from rocm_skinny.dispatch.plan import Plan, expected_plan
+from rocm_skinny.kernels.format import DENSE
 from rocm_skinny.kernels.problem import Problem
 
 
@@ -27,10 +35,11 @@ def explain(
         ),
     ] = None,
     dtype: Dtype = Dtype.bfloat16,
+    form: WeightFormat = DENSE,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show a matmul's plan on this GPU, or the tile that another would race first, and why."""
-    problem = Problem(tokens, *parse_shape(shape), dtype.value)
+    problem = Problem(tokens, *parse_shape(shape), dtype.value, format=parse_format(form))
     gpu = _local_gpu() if arch is None else _named_gpu(plain_name(arch))
     if compute_units:
         gpu = dataclasses.replace(gpu, compute_units=compute_units)
@@ -55,7 +64,10 @@ def _measured_here(problem: Problem, gpu: Gpu) -> Plan | None:
 
     if gpu.refusal:
         return None
-    rival, database = torch_rival(), database_of(torch.device("cuda", torch.cuda.current_device()))
+    rival, database = (
+        torch_rival(problem),
+        database_of(torch.device("cuda", torch.cuda.current_device())),
+    )
     return database.plan(problem, rival.name, rival.modes)
 
 

@@ -15,6 +15,7 @@ import typer
 from rocm_skinny import settings
 from rocm_skinny.dispatch.table import read_named_table
 from rocm_skinny.files import FileError
+from rocm_skinny.kernels.format import DENSE, format_of
 from rocm_skinny.kernels.problem import ELEMENT_BYTES, MAX_FEATURES, Problem
 from rocm_skinny.tuning.cases import DEFAULT_SETS, MODELS, SHAPE_SETS
 from rocm_skinny.tuning.checkpoint import read_workloads
@@ -42,6 +43,10 @@ Models = Annotated[
 Shapes = Annotated[list[str] | None, typer.Option(help="A weight as OUTxIN. May be repeated.")]
 Ranks = Annotated[
     int, typer.Option(min=1, max=1024, help="Take one rank's shard of each model's layers.")
+]
+WeightFormat = Annotated[
+    str,
+    typer.Option("--format", help="How the weight is stored, such as int4-g128 or fp8-f32."),
 ]
 PADDING_HELP = "Bytes after each weight row. On gfx11, vLLM 0.36 adds 128 to some."
 
@@ -113,6 +118,15 @@ def parse_shape(text: str) -> Shape:
     return int(match[1]), int(match[2])
 
 
+def parse_format(text: str) -> str:
+    if (label := text.strip().lower()) == DENSE:
+        return DENSE
+    try:
+        return format_of(label).label
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--format") from None
+
+
 def parse_numbers(texts: list[str], option: str, allowed: range) -> list[int]:
     parts = [part for text in texts for part in text.replace(",", " ").split()]
     if not parts or not all(re.fullmatch(r"\d{1,9}", p) and int(p) in allowed for p in parts):
@@ -158,12 +172,17 @@ def _workloads(name: str, ranks: int) -> list[Workload]:
 
 
 def problems_of(
-    workloads: list[Workload], token_counts: list[int], dtype: Dtype, paddings: list[str]
+    workloads: list[Workload],
+    token_counts: list[int],
+    dtype: Dtype,
+    paddings: list[str],
+    form: str = DENSE,
 ) -> list[Problem]:
     """With those of one weight next to each other."""
     paddings_bytes = parse_numbers(paddings, "--padding", range(0, 4097, 16))
+    unit = ELEMENT_BYTES if form == DENSE else 1
     return [
-        Problem(tokens, *m.shape, dtype.value, m.has_bias, padding=padding // ELEMENT_BYTES)
+        Problem(tokens, *m.shape, dtype.value, m.has_bias, padding=padding // unit, format=form)
         for m in matmuls(workloads)
         for padding in (paddings_bytes if m.out_features > 1 else [0])
         for tokens in token_counts

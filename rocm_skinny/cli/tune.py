@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from rocm_skinny.cli import inputs
-from rocm_skinny.cli.inputs import Dtype, Models, Ranks, Shapes
+from rocm_skinny.cli.inputs import Dtype, Models, Ranks, Shapes, WeightFormat
 from rocm_skinny.cli.tables import print_libraries, print_table
 from rocm_skinny.dispatch.plan import refusal
 from rocm_skinny.dispatch.table import GRAPH_TIMES, STEPS, Entry, problems_to_measure
+from rocm_skinny.kernels.format import DENSE
 from rocm_skinny.kernels.problem import MAX_TOKENS
 from rocm_skinny.kernels.tile import WAVE_MAX_TOKENS
 from rocm_skinny.settings import TABLE
@@ -29,6 +30,7 @@ def tune(
         list[str] | None, typer.Option(help="Token counts.", show_default=f"1 to {MAX_TOKENS}")
     ] = None,
     dtype: Dtype = Dtype.bfloat16,
+    form: WeightFormat = DENSE,
     padding: Annotated[
         list[str] | None, typer.Option(help=inputs.PADDING_HELP, show_default="0")
     ] = None,
@@ -46,7 +48,10 @@ def tune(
         counts = inputs.parse_numbers(tokens, "--tokens", range(1, MAX_TOKENS + 1))
     names = [*(models or []), *(model or [])]
     workloads = inputs.parse_workloads(names, shape or [], tensor_parallel)
-    problems = problems_to_measure(inputs.problems_of(workloads, counts, dtype, padding or ["0"]))
+    form = inputs.parse_format(form)
+    problems = problems_to_measure(
+        inputs.problems_of(workloads, counts, dtype, padding or ["0"], form)
+    )
     inputs.check_writable(output)
     device = inputs.measuring_device("tune")
     import torch
@@ -58,7 +63,9 @@ def tune(
 
     database = database_of(device)
     path = output or Path(f"{database.stamp.slug}.json")
-    problems = [problem for problem in problems if not refusal(problem, database.gpu)]
+    reason = refusal(problems[0], database.gpu)
+    if not (problems := [problem for problem in problems if not refusal(problem, database.gpu)]):
+        inputs.fail(str(reason))
     for ending in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(ending) == signal.SIG_DFL:  # nohup has the second ignored
             signal.signal(ending, signal.default_int_handler)

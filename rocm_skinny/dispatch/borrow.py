@@ -26,9 +26,8 @@ def lenders(entries: Iterable[Entry], problem: Problem, arch: Architecture) -> l
         sides = zip(entry.problem.shape, problem.shape, strict=True)
         return math.hypot(*(math.log2(theirs / ours) for theirs, ours in sides))
 
-    wanted = measured_as(problem)
-    kind = wanted.tokens, wanted.vectorised
-    alike = [entry for entry in entries if (entry.problem.tokens, entry.problem.vectorised) == kind]
+    kind = _kind(measured_as(problem))
+    alike = [entry for entry in entries if _kind(entry.problem) == kind]
     nearest = min(map(distance, alike), default=0)
     near = [entry for entry in alike if distance(entry) <= nearest + _REACH]
     voters = [(math.exp((nearest**2 - distance(e) ** 2) / _FADE**2), *_shares(e)) for e in near]
@@ -40,8 +39,15 @@ def lenders(entries: Iterable[Entry], problem: Problem, arch: Architecture) -> l
 
     return sorted(
         (entry for entry in near if fits(entry.tile, problem, arch)),
-        key=lambda e: (0, 0) if distance(e) == 0 else (1, -votes(e.tile), distance(e)),
+        key=lambda e: (
+            (0, 0) if e.problem.weight == problem.weight else (1, -votes(e.tile), distance(e))
+        ),
     )
+
+
+def _kind(problem: Problem) -> tuple[object, ...]:
+    form = problem.quantisation
+    return problem.tokens, problem.vectorised, form and form.family
 
 
 def _shares(entry: Entry) -> tuple[dict[str, float], float]:

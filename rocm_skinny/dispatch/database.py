@@ -55,7 +55,7 @@ class Database:
             )
         self._indexed: Table | None = None
         self._index: dict[tuple[Problem, str], list[Entry]] = {}
-        self._swept: set[tuple[tuple[int, int], int]] = set()
+        self._swept: set[tuple[tuple[int, int, str], int]] = set()
         self._rejected = frozenset[Tile]()
 
     def plan(self, problem: Problem, rival: str, modes: Collection[Mode]) -> Plan | None:
@@ -82,7 +82,7 @@ class Database:
 
     def has_swept(self, problem: Problem) -> bool:
         self._update_index()
-        return (problem.shape, problem.tokens) in self._swept
+        return (problem.weight, problem.tokens) in self._swept
 
     def entries(self) -> list[Entry]:
         """Those that hold here."""
@@ -129,7 +129,7 @@ class Database:
                 for entry in table.entries:
                     index.setdefault((entry.problem, entry.rival), []).append(entry)
         swept = (e.problem for alike in index.values() for e in alike if e.is_sweep)
-        self._swept = {(problem.shape, problem.tokens) for problem in swept}
+        self._swept = {(problem.weight, problem.tokens) for problem in swept}
         self._index, self._rejected, self._indexed = index, rejected, cached
 
 

@@ -11,7 +11,7 @@ from rocm_skinny.dispatch.borrow import lenders
 from rocm_skinny.dispatch.rules import rule_tile
 from rocm_skinny.dispatch.table import Entry, Mode, Table, measured_as, read_table
 from rocm_skinny.kernels import KERNEL_VERSION
-from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, MAX_TOKENS, SKINNY_TOKENS, Problem
+from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, SKINNY_TOKENS, Problem
 from rocm_skinny.kernels.tile import Tile
 
 SHIPPED = Path(__file__).with_name("tables")
@@ -35,10 +35,15 @@ def refusal(problem: Problem, gpu: Gpu) -> str | None:
         return gpu.refusal
     if problem.dtype not in DTYPES:
         return f"the kernels take {' and '.join(DTYPES)}, not {problem.dtype}"
-    if not 0 < problem.tokens <= MAX_TOKENS:
-        return f"the kernels take 1 to {MAX_TOKENS} tokens, not {problem.tokens}"
+    if not 0 < problem.tokens <= problem.most_tokens:
+        return f"the kernels take 1 to {problem.most_tokens} tokens, not {problem.tokens}"
     if not all(0 < side <= MAX_FEATURES for side in problem.shape):
         return f"the kernels take 1 to {MAX_FEATURES} features on each side"
+    if form := problem.quantisation:
+        if any(side % unit for side, unit in zip(problem.shape, form.multiples, strict=True)):
+            return "the kernels take {} in multiples of {}x{}".format(form.label, *form.multiples)
+        if not problem.vectorised:
+            return "a quantised weight's rows and x's have to start on 16-byte boundaries"
     if rule_tile(problem, gpu) is None:
         return f"{gpu.arch_name} has no kernel for {problem.tokens} tokens"
     return None
@@ -50,7 +55,7 @@ def expected_plan(problem: Problem, gpu: Gpu) -> Plan:
         return Plan(None, str(reason))
     entries = [entry for table in shipped_tables(gpu) for entry in table.entries]
     lender = next(iter(lenders(entries, problem, gpu.arch)), None)
-    if lender and lender.problem.shape == problem.shape:
+    if lender and lender.problem.weight == problem.weight:
         return measured_plan(lender, lender.times.keys() - {"eager"}, gpu.arch_name)
     if problem.tokens > SKINNY_TOKENS:
         return unraced_wide_plan(problem)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rocm_skinny.dispatch.operands import describe
 from rocm_skinny.kernels.launcher import BuildError, Launch
+from rocm_skinny.kernels.packed import PackedWeight, Weight, metadata
 from rocm_skinny.kernels.problem import DTYPES, MAX_TOKENS, VECTOR_BYTES
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.torch_internals import (
@@ -31,13 +32,13 @@ class Undecided(Exception):
     """This call takes the stock path, but a later one may not."""
 
 
-def needs_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+def needs_torch(x: Tensor, weight: Weight, bias: Tensor | None) -> str | None:
     """Why this call needs more of torch than a matmul, if it does. torch.compile can trace this."""
-    plain = PLAIN_TENSORS
-    if not (type(x) in plain and type(weight) in plain and (bias is None or type(bias) in plain)):
+    plain, stored = PLAIN_TENSORS, weight.scales if isinstance(weight, PackedWeight) else weight
+    if not (type(x) in plain and type(stored) in plain and (bias is None or type(bias) in plain)):
         return "an operand is not a plain tensor"
     if torch.is_grad_enabled() and (
-        weight.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
+        stored.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
     ):
         return "a gradient is needed; use torch.no_grad() or torch.inference_mode()"
     if any_autocast():
@@ -55,7 +56,7 @@ class Router:
 
     def __init__(
         self,
-        choose: Callable[[Tensor, Tensor, Tensor | None], Tile | None],
+        choose: Callable[[Tensor, Weight, Tensor | None], Tile | None],
         most_tokens: int = MAX_TOKENS,
     ) -> None:
         self._choose, self.most_tokens = choose, most_tokens
@@ -64,15 +65,17 @@ class Router:
     def forget(self) -> None:
         self._routes.clear()
 
-    def try_kernel(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    def try_kernel(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
         """x @ weight.T + bias from one of our kernels, or None if the call is the stock path's."""
         if function_modes_active():
             if not only_default_device_mode():
                 return None
             with without_function_modes():
                 return self.try_kernel(x, weight, bias)
-        if type(x) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS or jit_tracing():
+        if type(x) not in PLAIN_TENSORS or jit_tracing():
             return None
+        if type(weight) not in PLAIN_TENSORS:
+            return self._try_packed(x, weight, bias) if type(weight) is PackedWeight else None
         try:
             shape, dtype = x.shape, x.dtype
             if dtype not in KERNEL_DTYPES or x.numel() > self.most_tokens * shape[-1]:
@@ -109,8 +112,24 @@ class Router:
         launch(x, weight, bias, out)
         return out
 
+    def _try_packed(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor | None:
+        if needs_torch(x, weight, bias) or operators_intercepted():
+            return None
+        try:
+            if x.numel() > self.most_tokens * x.shape[-1]:
+                return None
+            key = weight.metadata, metadata(x), None if bias is None else metadata(bias)
+        except (IndexError, RuntimeError):
+            return None
+        route = self._routes.get(key)
+        if route == () or not (route := route or self._add_route(key, x, weight, bias)):
+            return None
+        out = x.new_empty(route[1])
+        route[0](x, weight, bias, out)
+        return out
+
     def _add_route(
-        self, key: tuple[Any, ...], x: Tensor, weight: Tensor, bias: Tensor | None
+        self, key: tuple[Any, ...], x: Tensor, weight: Weight, bias: Tensor | None
     ) -> _Route:
         route: _Route = ()
         try:

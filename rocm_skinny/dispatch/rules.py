@@ -1,8 +1,11 @@
 """Each architecture's tile for a problem, which a race starts from."""
 
+from dataclasses import replace
+
 from rocm_skinny.arch import Architecture, Gpu
+from rocm_skinny.kernels.format import Format
 from rocm_skinny.kernels.problem import ELEMENT_BYTES, SKINNY_TOKENS, VECTOR_ELEMENTS, Problem
-from rocm_skinny.kernels.tile import WAVE_MAX_TOKENS, Tile
+from rocm_skinny.kernels.tile import WAVE_MAX_TOKENS, Tile, fits
 
 
 def rule_tile(problem: Problem, gpu: Gpu) -> Tile | None:
@@ -10,6 +13,8 @@ def rule_tile(problem: Problem, gpu: Gpu) -> Tile | None:
     arch = gpu.arch
     if arch is None:
         return None
+    if form := problem.quantisation:
+        return _quantised_tile(problem, form, gpu, arch)
     if arch.backend == "interpreter":
         return _interpreter_tile(problem, arch)
     if problem.tokens > SKINNY_TOKENS:
@@ -71,6 +76,35 @@ def _nvidia_tile(problem: Problem, arch: Architecture) -> Tile:
         return Tile("matrix", rows=4, unroll=4, chunk=16, waves=waves, split=waves)
     waves = _waves_to_cover(problem, 128, most=8)
     return Tile("matrix", rows=8, unroll=2, chunk=16, waves=waves, split=waves)
+
+
+def _quantised_tile(problem: Problem, form: Format, gpu: Gpu, arch: Architecture) -> Tile | None:
+    """x has up to four times the bytes of a row, so more rows share it than in a dense tile."""
+    interpreted = arch.backend == "interpreter"
+    if arch.backend != "cuda" and problem.tokens <= WAVE_MAX_TOKENS and not form.layout.tiled:
+        if interpreted:
+            return _interpreter_tile(problem, arch)
+        return Tile("wave", rows=2, unroll=2) if problem.tokens <= 2 else Tile("wave", 4, 1)
+    if not arch.matrix_side:
+        return None
+    few_rows = problem.out_features < 24 * gpu.compute_units or not form.layout.tiled
+    rows = 64 if interpreted else 16 if few_rows and problem.tokens <= 8 else 32
+    vectors = max(1, 8 * form.lane_shape[0] // rows)
+    # Four loads of 16 bytes in flight in each lane, and about 16 waves on each compute unit.
+    codes = 4 * 16 * 8 // form.bits * 8 // (rows * vectors * form.lane_shape[1])
+    tile = Tile("matrix", rows, max(1, min(4, codes)), vectors * VECTOR_ELEMENTS)
+    wanted = 16 * gpu.compute_units // tile.programs(problem.out_features)
+    most = (
+        4
+        if arch.backend == "hip"
+        else 16
+        if interpreted
+        else 1 << min(4, max(2, (wanted - 1).bit_length()))
+    )
+    waves = _waves_to_cover(problem, tile.step(problem, arch), most)
+    while waves > 1 and not fits(replace(tile, waves=waves, split=waves), problem, arch):
+        waves //= 2
+    return replace(tile, waves=waves, split=waves)
 
 
 def _interpreter_tile(problem: Problem, arch: Architecture) -> Tile:

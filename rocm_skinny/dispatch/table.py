@@ -12,6 +12,7 @@ from rocm_skinny import settings
 from rocm_skinny.arch import ARCHITECTURES
 from rocm_skinny.files import FileError, convert, read_json
 from rocm_skinny.kernels import KERNEL_VERSION
+from rocm_skinny.kernels.format import is_format
 from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, SKINNY_TOKENS, Problem
 from rocm_skinny.kernels.tile import Tile, TileError, check_tile
 
@@ -134,7 +135,7 @@ class Table(Record, frozen=True):
         for entry in (*self.entries, *entries):
             problem = entry.problem
             layout = problem.dtype, problem.has_bias, problem.rows_aligned, problem.padding
-            key = *problem.shape, *layout, entry.rival, problem.tokens
+            key = problem.format, *problem.shape, *layout, entry.rival, problem.tokens
             alike[key] = [entry, *(e for e in alike.get(key, []) if not entry.covers(e.times))]
         by_tile = {rejection.tile: rejection for rejection in (*self.rejected, *rejected)}
         return Table(
@@ -182,6 +183,7 @@ def read_table(path: Path) -> Table:
             "out_features": 0 < problem.out_features <= MAX_FEATURES,
             "in_features": 0 < problem.in_features <= MAX_FEATURES,
             "dtype": problem.dtype in DTYPES,
+            "format": is_format(problem.format),
         }.items():
             if not valid:
                 value = getattr(problem, field)

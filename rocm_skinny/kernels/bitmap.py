@@ -34,12 +34,12 @@ def regrouping(source: Bits, *axes: Bits) -> Regrouping:
 
 @triton.jit
 def move(index: tl.tensor, MOVES: tl.constexpr) -> tl.tensor:
-    moved = index * 0
+    moved = index & 0
     for i in tl.static_range(len(MOVES)):
         if MOVES[i][1] < 0:
-            moved += (index & MOVES[i][0]) >> -MOVES[i][1]
+            moved |= (index & MOVES[i][0]) >> -MOVES[i][1]
         else:
-            moved += (index & MOVES[i][0]) << MOVES[i][1]
+            moved |= (index & MOVES[i][0]) << MOVES[i][1]
     return moved
 
 

@@ -87,8 +87,20 @@ def _options(variant: Variant) -> dict[str, Any]:
     options: dict[str, Any] = {"num_warps": waves, "num_stages": 1, "enable_fp_fusion": True}
     if variant.backend == "cuda":
         # Without a register budget, ptxas saves registers by keeping few loads in flight.
-        options["maxnreg"] = min(128, _NVIDIA_REGISTER_FILE // (waves * variant.lanes))
+        options["maxnreg"] = min(
+            _registers(variant), _NVIDIA_REGISTER_FILE // (waves * variant.lanes)
+        )
         options["launch_pdl"] = variant.dependent_launch
     else:
         options["extern_libs"] = amd.LIBRARIES
     return options
+
+
+def _registers(variant: Variant) -> int:
+    """A small quantised tile fits in 80, which lets three programs of eight waves share an SM."""
+    if variant.format == DENSE or variant.body == "wave":
+        return 128
+    form, strands = format_of(variant.format), variant.rows * variant.vectors
+    lane_bytes = variant.rows * variant.step * form.bits // (8 * variant.split * variant.lanes)
+    few_sums = strands * variant.token_slots * variant.vectors <= 32 * 8
+    return 80 if few_sums and lane_bytes <= 4 * VECTOR_BYTES and not form.zeros else 128

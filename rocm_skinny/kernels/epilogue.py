@@ -31,14 +31,14 @@ def load_bias(
 def load_row_scales(
     scaling: tl.tuple, row: tl.tensor, wanted: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
-    """The scales that hold for a whole row. A group's are applied in the loop."""
+    """What a whole row's sum is multiplied by. A group's scale is applied in the loop."""
     if V.reading is None:
         return 1.0
     elif V.reading.group:
-        return 1.0
+        return V.reading.decoded_unit
     else:
         row, wanted = tl.broadcast(row, wanted)
-        return load_scales(scaling, row, row, wanted, True, V)
+        return load_scales(scaling, row, row, wanted, True, V) * V.reading.decoded_unit
 
 
 @triton.jit

@@ -37,7 +37,9 @@ class Format:
         """As in "int4-g128-zeros-marlin"."""
         scales = "block" if self.block else f"g{self.group}" if self.group else ""
         layout = self.layout_name if self.layout.tiled else ""
-        return "-".join(filter(None, [self.code, scales, self.zeros, "f32" * self.f32_scales, layout]))
+        return "-".join(
+            filter(None, [self.code, scales, self.zeros, "f32" * self.f32_scales, layout])
+        )
 
     @property
     def bits(self) -> int:
@@ -72,7 +74,7 @@ class Format:
         Four lanes in a row feed one product, so together they have to stay within a group.
         """
         if self.layout.tiled:
-            return self.order[: self.order.index("k1")]
+            return self.order[:5]
         codes = min(128 // self.bits, self.group // 4 or 32)
         return self.order + counting("k", codes.bit_length() - 1, len(self.order))
 
@@ -114,3 +116,10 @@ def format_of(label: str) -> Format:
         if within_lanes and (not zeros or found.bits == 4) and not (block and found.layout.tiled):
             return found
     raise ValueError(f"{label!r} is not a format such as int4-g128, int8 or fp8-block-f32")
+
+
+def is_format(label: str) -> bool:
+    try:
+        return label == DENSE or bool(format_of(label))
+    except ValueError:
+        return False

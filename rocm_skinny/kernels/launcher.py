@@ -121,6 +121,10 @@ def _prefetch_extent(tile: Tile, problem: Problem, gpu: Gpu) -> tuple[int, int]:
         return 0, 0
     resident_rows = gpu.compute_units * _RESIDENT_WAVES // tile.split * tile.rows
     rows = min(problem.out_features, max(resident_rows, budget // row_bytes))
+    if (
+        problem.quantisation
+    ):  # whole programs, since a tiled weight's prefetch all their rows or none
+        rows = min(problem.out_features, tile.programs(rows) * tile.rows * tile.teams)
     lines = max(1, budget // rows // _CACHE_LINE_BYTES)
     return rows, min(row_bytes, lines * _CACHE_LINE_BYTES)
 
@@ -155,7 +159,8 @@ class Launch:
         scaling = None
         if isinstance(weight, PackedWeight):
             zeros = 0 if weight.zeros is None else weight.zeros.data_ptr()
-            weight, scaling = weight.codes, (weight.scales.data_ptr(), zeros, *self._scaling)
+            scaling = weight.scales.data_ptr(), zeros, *self._scaling
+            weight = weight.codes
         kernel.run(
             self._programs,
             1,

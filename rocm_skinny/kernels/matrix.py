@@ -11,7 +11,7 @@ import triton.language as tl
 
 from rocm_skinny.kernels.bitmap import move, regroup
 from rocm_skinny.kernels.epilogue import load_bias, load_row_scales, store_output
-from rocm_skinny.kernels.fragments import quantised_step
+from rocm_skinny.kernels.matrix_codes import quantised_step
 from rocm_skinny.kernels.memory import load
 from rocm_skinny.kernels.overlap import wait_for_inputs
 

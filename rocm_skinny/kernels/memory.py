@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+APART = tl.constexpr((0, 2, 1, 3))
+
 
 @triton.jit
 def load(
@@ -20,3 +22,23 @@ def load(
         return tl.load(pointers, inside, 0, cache_modifier=CACHE, eviction_policy=EVICTION)
     else:
         return tl.load(pointers, cache_modifier=CACHE, eviction_policy=EVICTION)
+
+
+@triton.jit
+def load_vector(
+    row: tl.tensor,
+    vector: tl.tensor,
+    inside: tl.tensor,
+    MASKED: tl.constexpr,
+    READ_ONCE: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    starts = row.to(tl.pointer_type(tl.int32)) + vector * 4
+    return load(starts[:, None] + tl.arange(0, 4)[None, :], inside[:, None], MASKED, READ_ONCE, V)
+
+
+@triton.jit
+def apart(words: tl.tensor) -> tl.tuple:
+    """[lanes, 4] -> its words, in the order APART"""
+    even, odd = tl.split(tl.reshape(words, [words.shape[0], 2, 2]))
+    return tl.split(even) + tl.split(odd)

@@ -48,11 +48,13 @@ def wait_for_inputs(
             count = tl.minimum(prefetch_rows - first, V.rows * V.teams)
             if V.reading is None:
                 _prefetch(weight, stride, first, count, prefetch_bytes)
-            else:
-                # The start of a tiled weight is the start of every row.
-                pitch = prefetch_bytes // 4 if V.reading.tiled else stride
-                _prefetch(weight, pitch, first, count, prefetch_bytes)
-                # One stretch of the scales for each program.
-                scales, size = scaling[0].to(tl.pointer_type(tl.int8)), scaling[6]
-                _prefetch(scales, size, tl.program_id(0), tl.minimum(count, size > 0), size)
+            elif count > 0:
+                program = tl.program_id(0)
+                if V.reading.tiled:  # whose first bytes are the start of every row
+                    size = V.rows * prefetch_bytes
+                    _prefetch(weight, size // 4, program, 1, size)
+                else:
+                    _prefetch(weight, stride, first, count, prefetch_bytes)
+                scales, share = scaling[0].to(tl.pointer_type(tl.int8)), scaling[6]
+                _prefetch(scales, share, program, tl.minimum(share, 1), share)
         tl.inline_asm_elementwise(_WAIT, "=r", [], tl.int32, is_pure=False, pack=1)

@@ -52,7 +52,9 @@ class PackedWeight:
         if isinstance(device, torch.dtype):
             raise TypeError("a PackedWeight moves to a device, but keeps its dtype")
         zeros = None if self.zeros is None else self.zeros.to(device)
-        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), zeros=zeros)
+        return replace(
+            self, codes=self.codes.to(device), scales=self.scales.to(device), zeros=zeros
+        )
 
     def unpack(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense weight, by default rounded to its own dtype. In float64 it is exact."""
@@ -60,7 +62,9 @@ class PackedWeight:
         working = torch.promote_types(self.scales.dtype, dtype)
         values = self._values(form)
         if form.group and (ragged := -values.shape[1] % form.group):
-            values = torch.nn.functional.pad(values.view(torch.int8), (0, ragged)).view(values.dtype)
+            values = torch.nn.functional.pad(values.view(torch.int8), (0, ragged)).view(
+                values.dtype
+            )
         values = values.unflatten(1, (form.groups(columns), -1))
         if form.bits == 4:
             values = values - self._zero_points(form)

@@ -46,6 +46,11 @@ class Problem:
         return None if self.format == DENSE else format_of(self.format)
 
     @property
+    def weight(self) -> tuple[int, int, str]:
+        """What a sweep is about: a tile that suits a weight suits it with any bias or padding."""
+        return self.out_features, self.in_features, self.format
+
+    @property
     def most_tokens(self) -> int:
         """The most that a kernel takes with such a weight."""
         return MAX_TOKENS if self.format == DENSE else SKINNY_TOKENS

@@ -11,6 +11,8 @@ _INDEX_BITS = 31
 _ROWS, _COLUMNS, _TOKENS = (counting(axis, _INDEX_BITS) for axis in "nkt")
 # Of a word's position in a 16-byte load, and of the eight groups of four lanes in a wave.
 _VECTOR_BITS, _LANE_GROUP_BITS = 2, 3
+# Whole numbers are decoded this many times too small.
+_LIFT = {"bfloat16": 2.0**6, "float16": 2.0**9}
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Reading:
     scale_rows: int
     zeros: str
     scale_factor: float
+    decoded_unit: float
     # From a row to its place among the scales, the packed zero points and the bias.
     scale_row: Moves
     zero_row: Moves
@@ -74,6 +77,7 @@ def reading_of(variant: Variant) -> Reading:
         scale_rows=BLOCK_SIDE if form.block else 1,
         zeros=form.zeros,
         scale_factor=form.scale_factor(variant.dtype),
+        decoded_unit=1.0 if "fp8" in form.code else _LIFT[variant.dtype],
         scale_row=moves(_ROWS, _completed(form.scale_order)),
         zero_row=moves(_ROWS, _completed(form.layout.packed_zeros)),
         bias_row=moves(_ROWS, _completed(form.layout.row_values)),
@@ -87,11 +91,6 @@ def _completed(order: Bits, every: Bits = _ROWS) -> Bits:
 
 def _without(names: Bits, unwanted: Bits) -> Bits:
     return tuple(name for name in names if name not in unwanted)
-
-
-def _ascending(names: Bits) -> Bits:
-    """Those of the columns."""
-    return tuple(name for name in _COLUMNS if name in names)
 
 
 def _log2(value: int) -> int:
@@ -117,7 +116,7 @@ def _fragments(form: Format, variant: Variant) -> Fragments:
     early_strands = take(1 if form.layout.tiled else variant.vectors)
     covered = 4 * form.lane_shape[1] << len(early_strands)
     runs = min(variant.unroll, max(1, form.group // covered)) if form.group else variant.unroll
-    k_registers = _ascending(own)[1:] + take(runs)
+    k_registers = tuple(name for name in _COLUMNS[1:] if name in own) + take(runs)
     strands = early_strands or take(variant.vectors)
     waves = take(variant.split)
 
@@ -133,19 +132,19 @@ def _fragments(form: Format, variant: Variant) -> Fragments:
     code_index = threads + _without(k_registers + n_registers, pair + vector)
     pairs = pair + vector + code_index
     x_slots = strands + tokens
-    if variant.many_tokens:
-        x_k = _ascending(k)[1:]
-        x_vector, x_lanes = x_k[:2], x_k[2:4]
-    else:
-        x_vector, x_lanes = tuple(b for b in ("k1", "k2") if b in k_registers), k_lanes
-    x_index = x_lanes + x_slots[:_LANE_GROUP_BITS] + waves
+    x_vector = tuple(name for name in ("k1", "k2") if name in k_registers)
+    x_index = k_lanes + x_slots[:_LANE_GROUP_BITS] + waves
     x_index += _without(k[1:] + x_slots, x_vector + x_index)
     # The four lanes along K load the same scales. In the sums, they run along x's slots.
     per_row = threads[2:] + n_registers
-    places = _without(_completed(form.order, _ROWS if form.layout.tiled else _COLUMNS), own[:in_word] + vector)
+    places = _without(
+        _completed(form.order, _ROWS if form.layout.tiled else _COLUMNS), own[:in_word] + vector
+    )
 
     def load(index: Bits, in_vector: Bits, row_bits: Bits) -> Load:
-        return Load(1 << len(index), 1 << len(in_vector), moves(index, row_bits), moves(index, _COLUMNS))
+        return Load(
+            1 << len(index), 1 << len(in_vector), moves(index, row_bits), moves(index, _COLUMNS)
+        )
 
     return Fragments(
         pieces=variant.unroll // runs,
@@ -159,6 +158,8 @@ def _fragments(form: Format, variant: Variant) -> Fragments:
         zeros_to_pairs=regrouping(k_registers + k_lanes + per_row, code_index, vector, pair),
         to_weights=regrouping(("k0", *pairs), waves, weight_rows, k),
         to_inputs=regrouping(("k0", *x_vector, *x_index), waves, k, x_slots),
-        scales_to_sums=regrouping(slots[:1] + slots[3:] + slots[1:3] + per_row, waves, weight_rows, slots),
+        scales_to_sums=regrouping(
+            slots[:1] + slots[3:] + slots[1:3] + per_row, waves, weight_rows, slots
+        ),
         sums_to_parts=regrouping(slots + weight_rows + waves, waves, slots, strands + rows),
     )

@@ -28,8 +28,6 @@ class Variant:
     split: int
     step: int
     format: str
-    # Whether the matrix-core body deals x out to the lanes after loading it, and not by loading.
-    many_tokens: bool
 
     @classmethod
     def of(cls, tile: Tile, problem: Problem, arch: Architecture) -> "Variant":
@@ -55,5 +53,4 @@ class Variant:
             split=tile.split,
             step=tile.step(problem, arch),
             format=problem.format,
-            many_tokens=bool(problem.quantisation) and tile.body == "matrix" and problem.tokens > 2,
         )

@@ -11,14 +11,9 @@ import triton.language as tl
 from rocm_skinny.kernels import amd
 from rocm_skinny.kernels.dot2 import dot2
 from rocm_skinny.kernels.epilogue import load_bias, load_row_scales, store_output
-from rocm_skinny.kernels.formats import decode
-from rocm_skinny.kernels.memory import load
+from rocm_skinny.kernels.memory import apart, load, load_vector
 from rocm_skinny.kernels.overlap import wait_for_inputs
-from rocm_skinny.kernels.scaling import load_scales, load_zeros
-
-# On AMD, LLVM would load all of a step's x at once, and halve the waves that fit on the GPU.
-X_LOADS_IN_FLIGHT = tl.constexpr(10)
-_APART = tl.constexpr((0, 2, 1, 3))
+from rocm_skinny.kernels.wave_codes import quantised_step
 
 
 @triton.jit
@@ -35,7 +30,7 @@ def _load_words(
     lane = tl.arange(0, V.teams * LANES) % LANES
     if V.vectorised:
         vector = (PIECE // V.vectors * LANES + lane) * V.vectors + PIECE % V.vectors
-        words = _load_vector(row, vector, vector * 8 < left, MASKED, READ_ONCE, V)
+        words = load_vector(row, vector, vector * 8 < left, MASKED, READ_ONCE, V)
     else:
         # Any order of K will do if x and the weight share it. This one keeps loads coalesced.
         at = lane[:, None] + (PIECE * 8 + tl.arange(0, 8)[None, :]) * LANES
@@ -43,7 +38,7 @@ def _load_words(
         elements = load(pointers, at < left, MASKED, READ_ONCE, V).to(tl.int32)
         low, high = tl.split(tl.reshape(elements, [V.teams * LANES, 4, 2]))
         words = low | high << 16
-    return _apart(words)
+    return apart(words)
 
 
 @triton.jit
@@ -74,97 +69,9 @@ def _dense_step(
                     total = dot2(weights[piece * V.rows + r][word], x_words[word], total, V)
                 updated += (total,)
         sums = updated
-        if V.backend == "hip" and (piece + 1) % (X_LOADS_IN_FLIGHT // V.token_slots) == 0:
+        if V.backend == "hip" and (piece + 1) % (amd.X_LOADS_IN_FLIGHT // V.token_slots) == 0:
             sums = amd.settle(sums)
     return sums
-
-
-@triton.jit
-def _load_vector(
-    row: tl.tensor,
-    vector: tl.tensor,
-    inside: tl.tensor,
-    MASKED: tl.constexpr,
-    READ_ONCE: tl.constexpr,
-    V: tl.constexpr,
-) -> tl.tensor:
-    starts = row.to(tl.pointer_type(tl.int32)) + vector * 4
-    return load(starts[:, None] + tl.arange(0, 4)[None, :], inside[:, None], MASKED, READ_ONCE, V)
-
-
-@triton.jit
-def _apart(words: tl.tensor) -> tl.tuple:
-    """[lanes, 4] -> words 0, 2, 1 and 3"""
-    even, odd = tl.split(tl.reshape(words, [words.shape[0], 2, 2]))
-    return tl.split(even) + tl.split(odd)
-
-
-@triton.jit
-def _quantised_step(
-    sums: tl.tuple,
-    x_rows: tl.tuple,
-    weight_rows: tl.tuple,
-    scaling: tl.tuple,
-    rows: tl.tuple,
-    start: tl.tensor,
-    in_features: tl.tensor,
-    MASKED: tl.constexpr,
-    V: tl.constexpr,
-) -> tl.tuple:
-    """A lane's 16 bytes of codes lie within one group, and meet two or four times as many of x."""
-    PIECES: tl.constexpr = V.unroll * V.vectors
-    LANES: tl.constexpr = V.split * V.lanes
-    PAIRS: tl.constexpr = V.reading.codes_per_word // 2
-    lane = tl.arange(0, V.teams * LANES) % LANES
-    vectors, codes, scales, zeros = (), (), (), ()
-    for piece in tl.static_range(PIECES):
-        vector = (piece // V.vectors * LANES + lane) * V.vectors + piece % V.vectors
-        column = start + vector * (8 * PAIRS)
-        inside = column < in_features
-        vectors += (vector,)
-        for r in tl.static_range(V.rows):
-            row = weight_rows[r] + tl.multiple_of(start // (2 * PAIRS), 4)
-            codes += (_apart(_load_vector(row, vector, inside, MASKED, True, V)),)
-            scales += (load_scales(scaling, rows[r], column, inside, MASKED, V),)
-            zeros += (load_zeros(scaling, rows[r], column, inside, scales[-1], MASKED, V),)
-    if V.backend == "hip":
-        amd.fence()
-    for piece in tl.static_range(PIECES):
-        inside = start + vectors[piece] * (8 * PAIRS) < in_features
-        parts = ()
-        for i in tl.static_range(len(sums)):
-            parts += (tl.zeros_like(sums[i]) if V.reading.group else sums[i],)
-        for part in tl.static_range(PAIRS):
-            weights = ()
-            for r in tl.static_range(piece * V.rows, (piece + 1) * V.rows):
-                for i in tl.static_range(4):
-                    weights += (_pair(codes[r], 4 * part + _APART[i], zeros[r], V),)
-            updated = ()
-            for t in tl.static_range(V.token_slots):
-                x_vector = vectors[piece] * PAIRS + part
-                x_words = _apart(_load_vector(x_rows[t] + start, x_vector, inside, MASKED, False, V))
-                for r in tl.static_range(V.rows):
-                    total = parts[t * V.rows + r]
-                    for i in tl.static_range(4):
-                        total = dot2(weights[4 * r + i], x_words[i], total, V)
-                    updated += (total,)
-            parts = updated
-            if V.backend == "hip":
-                if (piece * PAIRS + part + 1) % (X_LOADS_IN_FLIGHT // V.token_slots) == 0:
-                    parts = amd.settle(parts)
-        if V.reading.group:
-            updated = ()
-            for i in tl.static_range(len(sums)):
-                updated += (tl.fma(parts[i], scales[piece * V.rows + i % V.rows], sums[i]),)
-            parts = updated
-        sums = parts
-    return sums
-
-
-@triton.jit
-def _pair(words: tl.tuple, PAIR: tl.constexpr, zero: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    PAIRS: tl.constexpr = V.reading.codes_per_word // 2
-    return decode(words[_APART[PAIR // PAIRS]], tl.full(zero.shape, PAIR % PAIRS, tl.int32), zero, V)
 
 
 @triton.jit
@@ -182,7 +89,9 @@ def _step(
     if V.reading is None:
         return _dense_step(sums, x_rows, weight_rows, start, in_features, MASKED, V)
     else:
-        return _quantised_step(sums, x_rows, weight_rows, scaling, rows, start, in_features, MASKED, V)
+        return quantised_step(
+            sums, x_rows, weight_rows, scaling, rows, start, in_features, MASKED, V
+        )
 
 
 @triton.jit

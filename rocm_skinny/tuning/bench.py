@@ -29,7 +29,7 @@ def bench(
     problems: Sequence[Problem], device: torch.device, modes: Sequence[Mode] = MODES
 ) -> Results:
     """Raises ArithmeticError sooner than time a kernel whose result is wrong."""
-    database, rival, cells = database_of(device), torch_rival(EAGER_OR_GRAPH_MODES), []
+    database, rival, cells = database_of(device), torch_rival(modes=EAGER_OR_GRAPH_MODES), []
     with on_gpu(device), tqdm(desc="Timing", total=len(problems), unit="cell", leave=False) as bar:
         build_tiles(tiles_to_race(problems, rival, database), database, device)
         rig = Rig(device)

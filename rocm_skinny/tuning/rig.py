@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from rocm_skinny.calibration.rivals import active_library, libraries, using
 from rocm_skinny.calibration.scratch import Scratch, copies_to_fill
 from rocm_skinny.calibration.timer import Arm, Timer, flush_bytes
 from rocm_skinny.dispatch.database import database_of
+from rocm_skinny.kernels.packed import Weight
 from rocm_skinny.kernels.problem import Problem
 
 _ROTATION_BYTES = 1 << 30
@@ -23,9 +25,12 @@ class Rig:
         self.scratch = Scratch(device)
         self.timer = Timer(self.scratch.ballast(flush_bytes(database_of(device).arch), ()))
 
-    def weights(self, problem: Problem, most_copies: int) -> list[Tensor]:
-        dtype = getattr(torch, problem.dtype)
-        first = self.scratch.random(*problem.shape, dtype, problem.padding)
+    def weights(self, problem: Problem, most_copies: int) -> list[Any]:
+        if problem.quantisation:
+            first: Weight = self.scratch.packed(problem)
+        else:
+            dtype = getattr(torch, problem.dtype)
+            first = self.scratch.random(*problem.shape, dtype, problem.padding)
         return self.scratch.rotation([first], copies_to_fill(first, _ROTATION_BYTES, most_copies))
 
 
@@ -35,7 +40,7 @@ def by_layer(problems: Iterable[Problem]) -> list[list[Problem]]:
     return [list(run) for _, run in runs]
 
 
-def library_arms(x: Tensor, weights: list[Tensor], bias: Tensor | None) -> dict[str, Arm]:
+def library_arms(x: Tensor, weights: Sequence[Any], bias: Tensor | None) -> dict[str, Arm]:
     """For the graph modes only, since switching costs host time."""
 
     def call(library: str, index: int) -> Tensor:

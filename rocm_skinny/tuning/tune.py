@@ -1,5 +1,6 @@
 """Sweep the whole grid of tiles, and save the outcomes every few seconds."""
 
+import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,10 +39,9 @@ def open_sweep(path: Path, database: Database) -> Table:
 
 def tune(problems: Sequence[Problem], device: torch.device, path: Path) -> list[Entry]:
     """Race the problems that `path` lacks. Saves there and in the cache, also if interrupted."""
-    database, rival = database_of(device), torch_rival().name
-    swept = {
-        e.problem: e for e in open_sweep(path, database).entries if e.rival == rival and e.others
-    }
+    database = database_of(device)
+    earlier = open_sweep(path, database).entries
+    swept = {e.problem: e for e in earlier if e.rival == torch_rival(e.problem).name and e.others}
     tiles = {problem: _tiles(problem, database) for problem in problems if problem not in swept}
 
     def save() -> None:
@@ -90,13 +90,16 @@ def _sweep(race: Race, problem: Problem, tiles: list[Tile], track: Track) -> Ent
     outcome = race.fastest(tiles, _FINALISTS, in_graphs=True)
     if outcome is None:
         return None
-    rival = torch_rival(("chained", "spaced", "queued", "eager"))
+    rival = torch_rival(problem, ("chained", "spaced", "queued", "eager"))
     plans = {BEST: outcome.best} | _plans(problem, track.database)
-    arms = library_arms(race.x, track.weights, race.bias)
+    arms = {} if problem.quantisation else library_arms(race.x, track.weights, race.bias)
     arms |= {name: race.arm(tile) for name, tile in plans.items() if tile and race.admits(tile)}
     times = race.mean_times(list(arms.values()), GRAPH_TIMES, _ROUNDS)
     others = {name: round(us, 3) for name, us in zip(arms, times, strict=True)}
     heats = {tile.label: round(us, 2) for tile, us in sorted(outcome.heats.items())}
     duels = race.duels(outcome.best, rival)
+    others.setdefault(
+        rival.name, round(statistics.fmean(duels[m].stock_us for m in GRAPH_TIMES), 3)
+    )
     entry = Entry(problem, rival.name, outcome.best, duels, others=others, heats=heats)
     return entry if is_conclusive(entry) else None

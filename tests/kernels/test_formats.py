@@ -50,7 +50,9 @@ MATRIX_TILES = [
 
 
 def random_weight(form, shape, dtype=torch.bfloat16, padding=0):
-    return Scratch(DEVICE).packed(Problem(1, *shape, dtype_name(dtype), padding=padding, format=form))
+    return Scratch(DEVICE).packed(
+        Problem(1, *shape, dtype_name(dtype), padding=padding, format=form)
+    )
 
 
 def stored_bias(bias, form):
@@ -80,7 +82,9 @@ def test_the_wave_body(form, dtype):
 
 
 @pytest.mark.parametrize("code", ["int8", *FP8_DTYPES])
-@pytest.mark.parametrize("tile", [Tile("wave", 4, 1, waves=8), MATRIX_TILES[0][1]], ids=["wave", "matrix"])
+@pytest.mark.parametrize(
+    "tile", [Tile("wave", 4, 1, waves=8), MATRIX_TILES[0][1]], ids=["wave", "matrix"]
+)
 def test_every_byte_decodes_exactly(code, tile, dtype):
     """NaN too, in each byte of a word, and it reaches no other row."""
     every = torch.arange(256, device=DEVICE)
@@ -114,7 +118,9 @@ def test_a_label_names_one_format(form):
     assert format_of(form).label == form
 
 
-@pytest.mark.parametrize("label", ["", "dense", "int4-g16", "int8-zeros", "int4-g32-machete", "fp8-block-marlin"])
+@pytest.mark.parametrize(
+    "label", ["", "dense", "int4-g16", "int8-zeros", "int4-g32-machete", "fp8-block-marlin"]
+)
 def test_other_labels_are_refused(label):
     with pytest.raises(ValueError, match="is not a format"):
         format_of(label)

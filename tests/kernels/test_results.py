@@ -149,7 +149,7 @@ def shipped_tiles():
 def test_shipped_tiles_on_buffers_that_end_at_their_last_element(tile, tokens, vectorised):
     if tile.body == "matrix" and tile.rows * tile.vectors < ARCH.matrix_side:
         pytest.skip("narrower than this GPU's matrix cores")
-    in_features = tile.step(ARCH) + (40 if vectorised else 37)
+    in_features = tile.step(Problem(1, 1, 1), ARCH) + (40 if vectorised else 37)
     x = amid_nans(randn(tokens, in_features), gap=8)
     weight = amid_nans(randn(tile.rows * tile.teams + 1, in_features), gap=8)
     assert_right(run_tile(tile, x, weight), x, weight)

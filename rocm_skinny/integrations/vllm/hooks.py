@@ -15,7 +15,7 @@ from torch import nn
 
 from rocm_skinny import __version__, settings
 from rocm_skinny.integrations.vllm import logger
-from rocm_skinny.integrations.vllm.internals import STOCK_METHODS, envs, loaders
+from rocm_skinny.integrations.vllm.internals import LOADED_LAYERS, STOCK_METHODS, envs, loaders
 from rocm_skinny.integrations.vllm.op import graph_factors
 from rocm_skinny.integrations.vllm.takeover import summarise, take_over
 
@@ -32,6 +32,19 @@ def install() -> None:
     for method in STOCK_METHODS:
         _around(method, "create_weights", _creating_weights)
         _around(method, "process_weights_after_loading", _finishing_layer)
+    for layer in LOADED_LAYERS:
+        for loader in {"weight_loader", "weight_loader_v2"} & vars(layer).keys():
+            _around(layer, loader, _loading_tensor)
+
+
+def _loading_tensor(layer: Any, *_: Any, **__: Any) -> Iterator[None]:
+    """vLLM's own checks of a checkpoint's shapes do not say which layer failed them."""
+    try:
+        yield
+    except (AssertionError, IndexError, RuntimeError, ValueError) as error:
+        if layer.prefix not in str(error):
+            error.args = (f"cannot load the checkpoint's tensor for {layer.prefix}: {error}",)
+        raise
 
 
 def _creating_weights(*_: Any, **__: Any) -> Iterator[None]:

@@ -12,6 +12,8 @@ from vllm.distributed import get_tp_group, model_parallel_is_initialized
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     LinearBase,
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
     ReplicatedLinear,
     RowParallelLinear,
     UnquantizedLinearMethod,
@@ -24,6 +26,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.platforms import current_platform
 
 __all__ = [
+    "LOADED_LAYERS",
     "OFFLOADED",
     "STOCK_LAYERS",
     "STOCK_METHODS",
@@ -32,6 +35,7 @@ __all__ = [
     "VocabParallelEmbedding",
     "captures_graphs",
     "compiles",
+    "compiles_with_inductor",
     "current_platform",
     "end_a_compile_range_at",
     "envs",
@@ -49,6 +53,14 @@ STOCK_LAYERS = (
     RowParallelLinear,
     ParallelLMHead,
     VocabParallelEmbedding,
+)
+# Those with weight loaders of their own.
+LOADED_LAYERS = (
+    ReplicatedLinear,
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+    RowParallelLinear,
 )
 # Set on a weight that looks like a GPU tensor but lives in host memory.
 OFFLOADED = "_vllm_is_uva_offloaded"
@@ -68,6 +80,11 @@ def captures_graphs() -> bool:
 def compiles() -> bool:
     config = get_current_vllm_config_or_none()
     return config is not None and bool(config.compilation_config.mode)
+
+
+def compiles_with_inductor() -> bool:
+    config = get_current_vllm_config_or_none()
+    return config is not None and config.compilation_config.backend == "inductor"
 
 
 def tensor_parallel_group() -> ProcessGroup | None:
@@ -120,6 +137,7 @@ for _owner, _name in [
     (envs, "VLLM_BATCH_INVARIANT"),
     (envs, "VLLM_ROCM_USE_AITER"),
     (envs, "VLLM_ROCM_USE_SKINNY_GEMM"),
+    (CompilationConfig, "backend"),
     (CompilationConfig, "cudagraph_mode"),
     (CompilationConfig, "compile_mm_encoder"),
     (CompilationConfig, "compile_ranges_endpoints"),

@@ -10,11 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rocm_skinny.calibration.rivals import EAGER_MODES, GRAPH_MODES, Rival, active_library
+from rocm_skinny.calibration.rivals import (
+    EAGER_MODES,
+    GRAPH_MODES,
+    Call,
+    Ours,
+    Rival,
+    active_library,
+)
 from rocm_skinny.dispatch.operands import Unsupported, describe
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.integrations.vllm import internals
 from rocm_skinny.kernels.launcher import gpu_of
+from rocm_skinny.kernels.packed import Weight
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.torch_internals import is_custom_operator
@@ -26,22 +34,22 @@ Tiles = dict[tuple[int, bool], Tile]
 class Kind:
     """Keeps no layer and no weight alive."""
 
+    name: str
+    rival: Rival
+
     def __init__(self, layer: Any, problem: Problem) -> None:
-        self.problem, self.method = problem, layer.quant_method
+        self.problem = problem
         # Whether the bias reaches `apply` depends on the rank and on the caller.
         self.biases = (False, True) if getattr(layer, "bias", None) is not None else (False,)
-        # The stock dispatch is steered by flags on the layer, and on the CPU by a function.
-        flags = {name: value for name, value in vars(layer).items() if isinstance(value, bool)}
-        # A class, since copying the flags on each call would slow the rival in a race.
-        self._stand_in = type("StandIn", (SimpleNamespace,), {**flags, "cpu_linear": F.linear})
-        self.rival = self._rival(layer)
-        self.name = (
-            f"{type(self.method).__name__} {problem.out_features}x{problem.in_features}"
-            f"+{problem.padding} {problem.dtype} vectorised={problem.vectorised} "
-            f"bias={self.biases[-1]} {self.rival.name} {self.rival.modes[-1]}"
-        )
         self.why_stock = ""
         self.use({})
+
+    def weight_of(self, layer: Any) -> Weight:
+        raise NotImplementedError
+
+    def disagreement(self, weight: Any, tiles: Tiles) -> str | None:
+        """How a kernel's result differs from the stock layer's, if it does."""
+        return None
 
     def use(self, tiles: Tiles) -> None:
         self.tiles = tiles
@@ -50,10 +58,7 @@ class Kind:
     def problem_at(self, tokens: int, has_bias: bool) -> Problem:
         return dataclasses.replace(self.problem, tokens=tokens, has_bias=has_bias)
 
-    def stock(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return type(self.method).apply(self.method, self._stand_in(weight=weight), x, bias)
-
-    def _choose(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tile | None:
+    def _choose(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tile | None:
         """Only what was checked and compiled at load: nothing is raced while serving."""
         try:
             given, _ = describe(x, weight, bias)
@@ -61,19 +66,45 @@ class Kind:
             return None
         same = all(
             getattr(given, field) == getattr(self.problem, field)
-            for field in ("shape", "dtype", "vectorised")
+            for field in ("weight", "dtype", "vectorised")
         )
         on_gpu = gpu_of(x.device) is not None
         return self.tiles.get((given.tokens, given.has_bias)) if same and on_gpu else None
 
-    def _rival(self, layer: Any) -> Rival:
-        name = self._rival_name(layer.weight.data)
+    def _rival(self, layer: Any, name: str, stock: Call, ours: Ours) -> Rival:
+        def through_an_op(router: Router, x: Tensor, weight: Any, bias: Tensor | None) -> Any:
+            """Compiled code reaches a kernel through a custom op, whose host time has to count."""
+            torch.ops.rocm_skinny.vllm_toll(x, x, bias, "")
+            return ours(router, x, weight, bias)
+
         if isinstance(layer, internals.LinearBase):  # the head is neither compiled nor captured
             if internals.captures_graphs():
-                return Rival(name, GRAPH_MODES, self.stock, try_kernel)
+                return Rival(name, GRAPH_MODES, stock, ours)
             if internals.compiles():
-                return Rival(f"{name}, compiled", EAGER_MODES, self.stock, _through_an_op)
-        return Rival(name, EAGER_MODES, self.stock, try_kernel)
+                return Rival(f"{name}, compiled", EAGER_MODES, stock, through_an_op)
+        return Rival(name, EAGER_MODES, stock, ours)
+
+
+class DenseKind(Kind):
+    def __init__(self, layer: Any, problem: Problem) -> None:
+        super().__init__(layer, problem)
+        self.method = layer.quant_method
+        # The stock dispatch is steered by flags on the layer, and on the CPU by a function.
+        flags = {name: value for name, value in vars(layer).items() if isinstance(value, bool)}
+        # A class, since copying the flags on each call would slow the rival in a race.
+        self._stand_in = type("StandIn", (SimpleNamespace,), {**flags, "cpu_linear": F.linear})
+        self.rival = self._rival(layer, self._rival_name(layer.weight.data), self.stock, try_kernel)
+        self.name = (
+            f"{type(self.method).__name__} {problem.out_features}x{problem.in_features}"
+            f"+{problem.padding} {problem.dtype} vectorised={problem.vectorised} "
+            f"bias={self.biases[-1]} {self.rival.name} {self.rival.modes[-1]}"
+        )
+
+    def weight_of(self, layer: Any) -> Tensor:
+        return layer.weight.data
+
+    def stock(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return type(self.method).apply(self.method, self._stand_in(weight=weight), x, bias)
 
     def _rival_name(self, weight: Tensor) -> str:
         """Where vLLM only calls F.linear, torch's library, so that its measurements serve both."""
@@ -90,12 +121,6 @@ def try_kernel(router: Router, x: Tensor, weight: Tensor, bias: Tensor | None) -
         return None
     # vLLM's parameter classes add only loading logic, and `data` is the plain tensor.
     return router.try_kernel(x, weight.data, bias)
-
-
-def _through_an_op(router: Router, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """Compiled code reaches a kernel through a custom op, whose host time has to count."""
-    torch.ops.rocm_skinny.vllm_toll(x, weight, bias, "")
-    return try_kernel(router, x, weight, bias)
 
 
 _library = torch.library.Library("rocm_skinny", "FRAGMENT")

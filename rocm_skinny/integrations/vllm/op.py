@@ -16,10 +16,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from rocm_skinny.integrations.vllm.internals import fewest_tokens_being_compiled
-from rocm_skinny.integrations.vllm.kinds import Kind, try_kernel
+from rocm_skinny.integrations.vllm.kinds import try_kernel
 
 _library = torch.library.Library("rocm_skinny", "FRAGMENT")
-kinds: dict[str, Kind] = {}
+# Of DenseKind and QuantisedKind.
+kinds: dict[str, Any] = {}
 
 
 def graph_factors() -> list[tuple[str, int]]:

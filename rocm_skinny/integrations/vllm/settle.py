@@ -3,18 +3,18 @@
 import itertools
 
 import torch
-from torch import Tensor
 
 from rocm_skinny.calibration.calibrate import STOCK_WON, Layer, calibrate, load_problems, stock_won
 from rocm_skinny.dispatch.database import database_of
 from rocm_skinny.integrations.vllm.kinds import Kind, Tiles
 from rocm_skinny.integrations.vllm.ranks import Proposal, agree
 from rocm_skinny.kernels.launcher import BuildError, preload
+from rocm_skinny.kernels.packed import Weight
 from rocm_skinny.kernels.problem import MAX_TOKENS
 from rocm_skinny.kernels.variant import Variant
 
 
-def settle(weights: dict[Kind, list[Tensor]]) -> None:
+def settle(weights: dict[Kind, list[Weight]]) -> None:
     """Every rank has to call this."""
     layers = {kind: _layer(kind, same) for kind, same in weights.items()}
     calibrate(list(layers.values()))
@@ -25,7 +25,7 @@ def settle(weights: dict[Kind, list[Tensor]]) -> None:
         kind.use(tiles[kind.name])
 
 
-def _layer(kind: Kind, weights: list[Tensor]) -> Layer:
+def _layer(kind: Kind, weights: list[Weight]) -> Layer:
     device = weights[0].device
     problems = (load_problems(kind.problem_at(1, has_bias), device) for has_bias in kind.biases)
     return Layer(weights, list(itertools.chain(*problems)), kind.rival)
@@ -39,7 +39,9 @@ def _winners(kind: Kind, layer: Layer) -> Tiles:
         if (plan := database.plan(kind.problem_at(*cell), rival.name, rival.modes))
     }
     tiles = {cell: plan.tile for cell, plan in plans.items() if plan.tile}
-    if tiles:
+    if tiles and (difference := kind.disagreement(layer.weights[0], tiles)):
+        kind.why_stock, tiles = difference, {}
+    elif tiles:
         kind.why_stock = "the tensor-parallel ranks have no tile in common"
     else:
         kind.why_stock = STOCK_WON if stock_won(layer) else plans[1, False].reason

@@ -5,21 +5,28 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from rocm_skinny import settings
 from rocm_skinny.dispatch.operands import Unsupported, describe
 from rocm_skinny.dispatch.plan import refusal
-from rocm_skinny.integrations.vllm import internals, op
+from rocm_skinny.integrations.vllm import internals, op, quantised_op
 from rocm_skinny.integrations.vllm.internals import current_platform, envs
-from rocm_skinny.integrations.vllm.kinds import Kind
+from rocm_skinny.integrations.vllm.kinds import DenseKind, Kind
+from rocm_skinny.integrations.vllm.quantised_kind import QuantisedKind
 from rocm_skinny.integrations.vllm.settle import settle
+from rocm_skinny.integrations.vllm.stock_layouts import kernel_of, read_weight
+from rocm_skinny.kernels.format import format_of
 from rocm_skinny.kernels.launcher import gpu_of
+from rocm_skinny.kernels.packed import PackedWeight, dtype_name
 from rocm_skinny.kernels.problem import SKINNY_TOKENS, Problem
 
 # The attributes in which a layer keeps the name of its kind, and why it stayed stock.
 _KIND = "_rocm_skinny_kind"
 _LEFT = "_rocm_skinny_left"
+_ABSURD_SCALE = 1e38
+_LAYERS = internals.LinearBase, internals.VocabParallelEmbedding
 
 
 def take_over(modules: Iterable[nn.Module], whole_model: bool = False) -> None:
@@ -30,7 +37,7 @@ def take_over(modules: Iterable[nn.Module], whole_model: bool = False) -> None:
     members: dict[str, list[Any]] = {}
     new: dict[str, Kind] = {}
     for layer in modules:
-        if type(getattr(layer, "quant_method", None)) not in internals.STOCK_METHODS:
+        if not (_is_dense(layer) or (isinstance(layer, _LAYERS) and kernel_of(layer))):
             continue
         try:
             kind = _kind(layer)
@@ -43,30 +50,32 @@ def take_over(modules: Iterable[nn.Module], whole_model: bool = False) -> None:
             new.setdefault(kind.name, kind)
     # Ranks can differ in what is new to them, but each loads a whole model at the same point.
     if new or whole_model:
-        settle({kind: [layer.weight.data for layer in members[name]] for name, kind in new.items()})
+        settle({kind: list(map(kind.weight_of, members[name])) for name, kind in new.items()})
         op.kinds.update(new)
     for name, layers in members.items():
         for layer in layers:
             if op.kinds[name].tiles:
-                layer.quant_method.apply = functools.partial(op.apply, name)
-                setattr(layer, _LEFT, None)
+                _take(layer, name)
             else:
                 _leave(layer, op.kinds[name].why_stock)
     # The head runs outside the compiled graph.
     compiled = [n for n, same in members.items() if isinstance(same[0], internals.LinearBase)]
-    if most_tokens := max((op.kinds[name].router.most_tokens for name in compiled), default=0):
-        internals.end_a_compile_range_at(max(SKINNY_TOKENS, most_tokens))
+    ends = {name: op.kinds[name].router.most_tokens for name in compiled if op.kinds[name].tiles}
+    # Inside our op, a quantised layer's stock path would lose its fusions.
+    exact = {end for name, end in ends.items() if op.kinds[name].problem.quantisation}
+    dense = [end for name, end in ends.items() if not op.kinds[name].problem.quantisation]
+    for end in exact | ({max(SKINNY_TOKENS, *dense)} if dense else set()):
+        internals.end_a_compile_range_at(end)
 
 
 def summarise(model: nn.Module) -> str:
     """One line on what was taken over."""
     if reason := engine_reason():
         return f"left the model stock: {reason}"
-    kinds = internals.LinearBase, internals.VocabParallelEmbedding
     reasons = Counter(
-        getattr(layer, _LEFT, "quantised, or has a method of its own")
+        getattr(layer, _LEFT, _own_method(layer))
         for layer in model.modules()
-        if isinstance(layer, kinds)
+        if isinstance(layer, _LAYERS)
     )
     total = reasons.total()
     taken = f"took {reasons.pop(None, 0)} of {total} linear and vocabulary layers"
@@ -84,8 +93,30 @@ def engine_reason() -> str | None:
     return None
 
 
+def _own_method(layer: Any) -> str:
+    method = getattr(layer, "scheme", None) or layer.quant_method
+    return f"we do not cover {type(method).__name__}"
+
+
+def _is_dense(layer: Any) -> bool:
+    return type(getattr(layer, "quant_method", None)) in internals.STOCK_METHODS
+
+
+def _take(layer: Any, name: str) -> None:
+    if _is_dense(layer):
+        layer.quant_method.apply = functools.partial(op.apply, name)
+    else:
+        kernel = kernel_of(layer)
+        bound = name, op.kinds[name].attributes, internals.compiles_with_inductor(), kernel
+        kernel.apply_weights = functools.partial(quantised_op.apply_weights, *bound)
+    setattr(layer, _LEFT, None)
+
+
 def _leave(layer: Any, reason: str) -> None:
-    vars(layer.quant_method).pop("apply", None)
+    if _is_dense(layer):
+        vars(layer.quant_method).pop("apply", None)
+    else:
+        vars(kernel_of(layer)).pop("apply_weights", None)
     setattr(layer, _LEFT, reason)
 
 
@@ -95,13 +126,13 @@ def _kind(layer: Any) -> Kind:
         return known
     if not internals.loading():
         raise Unsupported(getattr(layer, _LEFT, None) or "it was loaded after the engine started")
-    return Kind(layer, problem)
+    return (QuantisedKind if problem.quantisation else DenseKind)(layer, problem)
 
 
 def _layer_reason(layer: Any) -> str | None:
     if type(layer).forward not in [stock.forward for stock in internals.STOCK_LAYERS]:
         return "has a forward of its own"
-    if getattr(layer.weight, internals.OFFLOADED, False):
+    if any(getattr(tensor, internals.OFFLOADED, False) for tensor in layer.parameters(False)):
         return "the weight is offloaded to host memory"
     replicated = isinstance(layer, internals.ReplicatedLinear) or vars(layer).get("disable_tp")
     if replicated and current_platform.is_rocm() and envs.VLLM_ROCM_USE_AITER:
@@ -113,13 +144,28 @@ def _problem(layer: Any) -> Problem:
     """The layer's problem at one token. Raises Unsupported if no kernel may take it."""
     if reason := engine_reason() or _layer_reason(layer):
         raise Unsupported(reason)
-    weight = layer.weight.data
+    dense = _is_dense(layer)
+    weight = (
+        layer.weight.data if dense else read_weight(kernel_of(layer), layer, layer.params_dtype)
+    )
     gpu = gpu_of(weight.device)
     if gpu is None:
         raise Unsupported(f"the weight is on {weight.device}, not on a GPU")
-    if weight.dim() != 2:
+    if len(weight.shape) != 2:
         raise Unsupported("vLLM has repacked the weight")
-    problem, _ = describe(weight[:1], weight, None)
+    if isinstance(weight, PackedWeight):
+        x = torch.empty(1, weight.shape[1], dtype=weight.dtype, device=weight.device)
+        problem, _ = describe(x, weight, None)
+        _check_scales(layer, weight)
+    else:
+        problem, _ = describe(weight[:1], weight, None)
     if reason := refusal(problem, gpu):
         raise Unsupported(reason)
     return problem
+
+
+def _check_scales(layer: Any, weight: PackedWeight) -> None:
+    """Any kernel would give nonsense. vLLM fills a missing FP8 scale with the lowest float."""
+    factor = format_of(weight.format).scale_factor(dtype_name(weight.dtype))
+    if not weight.scales.abs().max().item() * factor < _ABSURD_SCALE:
+        raise ValueError(f"the checkpoint's scales for {layer.prefix} are missing or not finite")

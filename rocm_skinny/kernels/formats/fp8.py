@@ -14,8 +14,8 @@ def decode(word: tl.tensor, pair: tl.tensor, V: tl.constexpr) -> tl.tensor:
     has_nan = ((ones & 0x7F7F7F7F) + 0x01010101) & ones & -0x7F7F7F80 != 0
     poison = tl.where(has_nan & (pair == 0), 0x7FFF, 0)
     # The fields go into x's dtype as they are, and a power of two mends the exponent's bias.
-    codes = byte_pair(word, pair, V)
+    codes = byte_pair(word, pair, True, V)
     if V.dtype == "bfloat16":
-        return multiply_add(codes << 4 & -0x780F7810, 0x7B00 if FNUZ else 0x7B80, poison, V)
+        return multiply_add(codes << 4 & -0x780F7810, 0x7B007B00 if FNUZ else 0x7B807B80, poison, V)
     else:
-        return multiply_add(codes << 7 & -0x407F4080, 0x5800 if FNUZ else 0x5C00, poison, V)
+        return multiply_add(codes << 7 & -0x407F4080, 0x58005800 if FNUZ else 0x5C005C00, poison, V)

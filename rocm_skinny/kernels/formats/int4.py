@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
-from rocm_skinny.kernels.formats.pairs import both, subtract, whole_number
+from rocm_skinny.kernels.formats.pairs import less_zero
 
 
 @triton.jit
 def decode(word: tl.tensor, pair: tl.tensor, zero: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    codes = whole_number(word >> 4 * pair, 0x000F000F, V)
-    return subtract(codes, whole_number(both(zero), 0x000F000F, V), V)
+    # A byte's upper code stays where it is, which saves two of three shifts.
+    place = (pair & 1) * 4
+    return less_zero(word >> (pair >> 1) * 8 & 0x000F000F << place, place, zero, V)

@@ -3,11 +3,10 @@
 import triton
 import triton.language as tl
 
-from rocm_skinny.kernels.formats.pairs import byte_pair, subtract, whole_number
+from rocm_skinny.kernels.formats.pairs import byte_pair, less_zero
 
 
 @triton.jit
 def decode(word: tl.tensor, pair: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    # bf16 has room for seven bits, so the sign bit, worth -128, is subtracted.
-    codes = byte_pair(word ^ -0x7F7F7F80 if V.reading.tiled else word, pair, V)
-    return subtract(whole_number(codes, 0x007F007F, V), whole_number(codes, 0x00800080, V), V)
+    raised = word if V.reading.tiled else word ^ -0x7F7F7F80
+    return less_zero(byte_pair(raised, pair, False, V), 0, tl.full(word.shape, 128, tl.int32), V)

@@ -1,0 +1,1 @@
+"""Make a `PackedWeight`: by rounding a dense one, or from tensors that are already quantised."""
