@@ -17,6 +17,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from schemes import SCHEMES
+
 from rocm_skinny import settings
 from rocm_skinny.tuning.cases import MODELS
 
@@ -29,7 +31,7 @@ FAMILIES = {
 PROMPT_TOKENS = 32
 PREFILL_TOKENS = 2048
 WARM_STEPS, TIMED_STEPS = 8, 64
-MATMUL = re.compile("^skinny_|nvjet|gemm|gemv|splitK|wvSplitK|^Cijk_")
+MATMUL = re.compile("^skinny_|nvjet|gemm|gemv|splitK|wvSplitK|^Cijk_|machete|[mM]arlin|Gemm")
 OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
@@ -40,6 +42,11 @@ OFFLINE = {
 
 class Tracer:
     """Mixed into vLLM's worker, which has a process of its own."""
+
+    def allocated(self) -> float:
+        import torch
+
+        return torch.cuda.memory_allocated() / 2**20
 
     def start_trace(self) -> None:
         from torch.profiler import ProfilerActivity, profile
@@ -67,6 +74,7 @@ class Engine:
     def __init__(self, model: str, folder: Path, most_sequences: int) -> None:
         from vllm import LLM
 
+        model, _, scheme = model.partition(":")
         sizes, (model_type, architecture, tied) = MODELS[model], FAMILIES[model]
         config = {
             "model_type": model_type,
@@ -82,6 +90,8 @@ class Engine:
             "max_position_embeddings": 2 * PREFILL_TOKENS,
             "dtype": "bfloat16",
         }
+        if scheme:
+            config["quantization_config"] = SCHEMES[scheme]
         (folder / "config.json").write_text(json.dumps(config))
         self.llm = LLM(
             str(folder),
@@ -112,6 +122,9 @@ class Engine:
         """A long run less a short one leaves the decode steps alone."""
         long, short = (self.generate(batch, WARM_STEPS + steps) for steps in (2 * TIMED_STEPS, 0))
         return {"ms a step": (long - short) / (2 * TIMED_STEPS)}
+
+    def memory(self, _: int) -> dict[str, float]:
+        return {"MiB allocated": self.llm.collective_rpc("allocated")[0]}
 
     def trace(self, batch: int) -> dict[str, float]:
         totals: Counter[str] = Counter()
@@ -150,12 +163,13 @@ def report(model: str, arms: list[Connection], test: str, size: int, rounds: int
     for name in answers[0][0]:
         stock, ours = (statistics.median(pair[i][name] for pair in answers) for i in (0, 1))
         ratio = f"{stock / ours:.3f}x" if stock and ours else ""
-        print(f"{model:13} {test:8}{size:5} {name:19}{stock:9.3f}{ours:9.3f}  {ratio}", flush=True)
+        print(f"{model:19} {test:8}{size:5} {name:19}{stock:9.3f}{ours:9.3f}  {ratio}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", choices=FAMILIES)
+    models = [*FAMILIES, *(f"{model}:{scheme}" for model in FAMILIES for scheme in SCHEMES)]
+    parser.add_argument("models", nargs="+", choices=models, metavar="MODEL[:SCHEME]")
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 64])
     parser.add_argument("--rounds", type=int, default=6)
     args = parser.parse_args()
@@ -165,11 +179,12 @@ def main() -> None:
     try:
         for arm in everyone:
             ask(arm, "prefill", PREFILL_TOKENS)
-        print(f"{'':47}{'stock':>9}{'ours':>9}")
+        print(f"{'':53}{'stock':>9}{'ours':>9}")
         for model, arms in engines.items():
             for batch in args.batches:
                 report(model, arms, "decode", batch, args.rounds)
             report(model, arms, "prefill", PREFILL_TOKENS, args.rounds)
+            report(model, arms, "memory", 0, rounds=1)
         # Last, because a process that has been traced launches kernels more slowly.
         for model, arms in engines.items():
             report(model, arms, "trace", min(args.batches), rounds=3)

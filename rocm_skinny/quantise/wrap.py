@@ -9,7 +9,7 @@ from torch import Tensor
 from rocm_skinny.dispatch.route import KERNEL_DTYPES
 from rocm_skinny.kernels.format import BLOCK_SIDE, GROUPS, INT4_ZERO, Format
 from rocm_skinny.kernels.packed import FP8_DTYPES, PackedWeight
-from rocm_skinny.kernels.problem import DTYPES
+from rocm_skinny.kernels.problem import DTYPES, VECTOR_BYTES
 
 CODES = {torch.uint8: "int4", torch.int8: "int8"} | {v: k for k, v in FP8_DTYPES.items()}
 # Where a row's eight neighbours go in a word.
@@ -94,13 +94,15 @@ def _packed_zeros(zeros: Tensor, scales: Tensor, form: Format) -> Tensor | None:
 
 
 def _stored(codes: Tensor, form: Format) -> Tensor:
-    """Bytes are kept where they are, unless their rows are not whole words."""
+    """Bytes are kept where they are, if a kernel can read them there."""
     if form.bits == 4:
         return _words(_checked_nibbles(codes, "4-bit codes"), _NIBBLE_COLUMNS)
     stored = codes.view(torch.uint8)
     if ragged := -codes.shape[1] % 4:
         stored = F.pad(stored, (0, ragged))
-    return stored if stored.stride(1) == 1 else stored.contiguous()
+    aligned = torch.compiler.is_compiling() or stored.data_ptr() % VECTOR_BYTES == 0
+    in_place = aligned and stored.stride(1) == 1
+    return stored if in_place else stored.clone(memory_format=torch.contiguous_format)
 
 
 def _checked_nibbles(values: Tensor, name: str) -> Tensor:

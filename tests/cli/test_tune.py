@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 
-from rocm_skinny import Tile, explain, linear, patch
+from rocm_skinny import Tile, explain, linear, pack, patch
 from rocm_skinny.calibration.calibrate import Layer, calibrate
 from rocm_skinny.calibration.rivals import GRAPH_MODES, Rival
 from rocm_skinny.dispatch import plan
@@ -170,3 +170,16 @@ def test_with_the_real_timer(restart, tmp_path, monkeypatch):
     assert result.exit_code == 0, result.output
     assert [len(entry.times) for entry in read_table(path).entries] == [4, 4]
     assert "torch's other libraries" in result.output
+
+
+def test_a_quantised_format_is_swept_apart_from_the_dense_weight(sweep):
+    sweep("--shape", "16x64", "--tokens", "1")
+    result, entries = sweep("--shape", "16x64", "--tokens", "1,32", "--format", "int8-f32")
+    assert result.exit_code == 0, result.output
+    assert [(e.problem.format, e.problem.tokens) for e in entries] == [
+        ("dense", 1),
+        ("int8-f32", 1),
+    ]
+    assert "against unpack" in explain(randn(1, 64), pack(randn(16, 64), "int8")).reason
+    result, _ = sweep("--shape", "16x64", "--format", "int4-marlin")
+    assert "multiples of 64x64" in result.output

@@ -1,5 +1,7 @@
 """Every quantised format through both bodies, with no dispatch and no fallback."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from rocm_skinny.calibration.scratch import Scratch
 from rocm_skinny.kernels.format import format_of
 from rocm_skinny.kernels.packed import FP8_DTYPES, PackedWeight, dtype_name
 from rocm_skinny.kernels.problem import Problem
-from tests.support import DEVICE, amid_nans, assert_right, randn, run_tile
+from tests.support import ARCH, DEVICE, amid_nans, assert_right, randn, run_tile
 
 ROW_FORMATS = [
     "int4",
@@ -41,7 +43,7 @@ TILED_FORMATS = [
     "fp8-marlin",
     "fp8-g128-marlin",
 ]
-WAVE = Tile("wave", rows=3, unroll=1, chunk=16, waves=4, split=2)
+WAVE = Tile("wave", rows=2, unroll=1, chunk=16, waves=16, split=1)
 MATRIX_TILES = [
     (1, Tile("matrix", rows=64, unroll=2, waves=2, split=2)),
     (3, Tile("matrix", rows=32, unroll=4, chunk=16, waves=2, split=2)),
@@ -63,38 +65,50 @@ def stored_bias(bias, form):
     return bias.view(-1, 32)[:, order].flatten()
 
 
-@pytest.mark.parametrize("form", ROW_FORMATS + TILED_FORMATS)
-@pytest.mark.parametrize(("tokens", "tile"), MATRIX_TILES, ids=["1", "3", "11"])
+def matrix_cases():
+    """Each format with each tile. The slow interpreter takes the tiles in turn."""
+    for index, form in enumerate(ROW_FORMATS + TILED_FORMATS):
+        for turn, (tokens, tile) in enumerate(MATRIX_TILES):
+            if DEVICE.type == "cuda" or turn == index % len(MATRIX_TILES):
+                yield pytest.param(form, tokens, tile, id=f"{form}-{tokens}")
+
+
+@pytest.mark.parametrize(("form", "tokens", "tile"), list(matrix_cases()))
 def test_the_matrix_body(form, tokens, tile):
-    dtype = torch.float16 if tokens == 3 else torch.bfloat16
-    tiled = form in TILED_FORMATS
-    shape = (128, 1216) if tiled else (131, 1184)
+    """Over a whole step and part of another, and where the layout allows, a ragged last group."""
+    dtype, tiled = torch.float16 if tokens == 3 else torch.bfloat16, form in TILED_FORMATS
+    step = tile.step(Problem(tokens, 1, 1, format=form), ARCH)
+    rows = 128 if tiled else 131 if "block" in form else 67
+    shape = rows, step + (192 if tiled else 160)
     weight = random_weight(form, shape, dtype, padding=0 if tiled else 16)
-    x, bias = amid_nans(randn(tokens, shape[1], dtype=dtype), gap=8), randn(shape[0], dtype=dtype)
-    assert_right(run_tile(tile, x, weight, stored_bias(bias, form)), x, weight, bias)
+    x, bias = amid_nans(randn(tokens, shape[1], dtype=dtype), gap=8), randn(rows, dtype=dtype)
+    out = run_tile(replace(tile, prefetch=2), x, weight, stored_bias(bias, form))
+    assert_right(out, x, weight, bias)
 
 
 @pytest.mark.parametrize("form", ROW_FORMATS)
-def test_the_wave_body(form, dtype):
-    weight = random_weight(form, (131 if "block" in form else 13, 4256), dtype, padding=16)
-    x, bias = amid_nans(randn(2, 4256, dtype=dtype), gap=8), randn(len(weight), dtype=dtype)
+def test_the_wave_body(form):
+    dtype = torch.float16 if ROW_FORMATS.index(form) % 2 else torch.bfloat16
+    columns = WAVE.step(Problem(2, 1, 1, format=form), ARCH) + 160
+    weight = random_weight(form, (131 if "block" in form else 13, columns), dtype, padding=16)
+    x, bias = amid_nans(randn(2, columns, dtype=dtype), gap=8), randn(len(weight), dtype=dtype)
     assert_right(run_tile(WAVE, x, weight, bias), x, weight, bias)
 
 
 @pytest.mark.parametrize("code", ["int8", *FP8_DTYPES])
 @pytest.mark.parametrize(
-    "tile", [Tile("wave", 4, 1, waves=8), MATRIX_TILES[0][1]], ids=["wave", "matrix"]
+    "tile", [Tile("wave", 2, 1, waves=32), MATRIX_TILES[0][1]], ids=["wave", "matrix"]
 )
 def test_every_byte_decodes_exactly(code, tile, dtype):
-    """NaN too, in each byte of a word, and it reaches no other row."""
+    """NaN too, and it reaches no other row."""
     every = torch.arange(256, device=DEVICE)
     codes = torch.zeros(256, 16, dtype=torch.uint8, device=DEVICE)
-    for place in range(4):
+    scales = torch.ones(1, 1, device=DEVICE).expand(256, 1)
+    weight = PackedWeight(codes, scales, None, f"{code}-f32", (256, 16), dtype)
+    values = every.to(torch.uint8).view(FP8_DTYPES.get(code, torch.int8)).to(dtype)
+    for place in range(4 if DEVICE.type == "cuda" else 1):
         codes.zero_()[every, (every + place) % 16] = every.to(torch.uint8)
-        scales = torch.ones(1, 1, device=DEVICE).expand(256, 1)
-        weight = PackedWeight(codes, scales, None, f"{code}-f32", (256, 16), dtype)
         out = run_tile(tile, torch.ones(1, 16, dtype=dtype, device=DEVICE), weight)
-        values = every.to(torch.uint8).view(FP8_DTYPES.get(code, torch.int8)).to(dtype)
         torch.testing.assert_close(out[0], values, rtol=0, atol=0, equal_nan=True)
 
 

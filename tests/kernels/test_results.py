@@ -9,6 +9,7 @@ from rocm_skinny import Tile
 from rocm_skinny.arch import ARCHITECTURES, Gpu
 from rocm_skinny.dispatch.plan import shipped_tables
 from rocm_skinny.kernels import launcher
+from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.reference import error_ratio
 from tests.support import ARCH, DEVICE, amid_nans, assert_right, randn, run_tile, small_integers
 

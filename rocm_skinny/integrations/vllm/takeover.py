@@ -168,4 +168,5 @@ def _check_scales(layer: Any, weight: PackedWeight) -> None:
     """Any kernel would give nonsense. vLLM fills a missing FP8 scale with the lowest float."""
     factor = format_of(weight.format).scale_factor(dtype_name(weight.dtype))
     if not weight.scales.abs().max().item() * factor < _ABSURD_SCALE:
-        raise ValueError(f"the checkpoint's scales for {layer.prefix} are missing or not finite")
+        name = getattr(layer, "prefix", type(layer).__name__)
+        raise ValueError(f"the checkpoint's scales for {name} are missing or not finite")

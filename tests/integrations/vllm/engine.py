@@ -31,7 +31,7 @@ class Probe:
     """Mixed into each of vLLM's workers."""
 
     def start_counting(self):
-        from rocm_skinny.integrations.vllm import op
+        from rocm_skinny.integrations.vllm import op, quantised_op
         from rocm_skinny.kernels import launcher
         from tests.support import kernels_run
 
@@ -42,6 +42,8 @@ class Probe:
         )
         self.builds = enter(mock.patch.object(launcher, "build", side_effect=launcher.build))
         self.fallbacks = enter(mock.patch.object(op, "_stock", side_effect=op._stock))
+        enter(mock.patch.object(quantised_op, "_stock", side_effect=quantised_op._stock))
+        self.quantised_fallbacks = quantised_op._stock
         self.kernels = enter(kernels_run()) if ON_GPU else None
 
     def stop_counting(self):
@@ -49,7 +51,7 @@ class Probe:
         return {
             "from_python": self.calls.call_count,
             "kernels": len(self.kernels) if ON_GPU else self.calls.call_count,
-            "fallbacks": self.fallbacks.call_count,
+            "fallbacks": self.fallbacks.call_count + self.quantised_fallbacks.call_count,
             "builds": self.builds.call_count,
             "allocated": torch.cuda.memory_allocated() if ON_GPU else 0,
         }

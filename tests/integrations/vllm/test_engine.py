@@ -8,8 +8,11 @@ from importlib.metadata import version
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.integrations.checkpoints import tiny_model
+from tests.integrations.quantised_checkpoints import write_checkpoint
 from tests.support import python
 
 pytestmark = pytest.mark.engine
@@ -28,8 +31,8 @@ def engine(tmp_path):
     lora = LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     get_peft_model(model, lora).save_pretrained(tmp_path / "model" / "adapter")
 
-    def run(options, *actions, **variables):
-        arguments = tmp_path / "result.json", tmp_path / "model", json.dumps(options), *actions
+    def run(options, *actions, folder="model", **variables):
+        arguments = tmp_path / "result.json", tmp_path / folder, json.dumps(options), *actions
         # A socket's path has a length limit that pytest's folders exceed.
         with tempfile.TemporaryDirectory() as sockets:
             variables |= {"VLLM_CACHE_ROOT": str(tmp_path / "cache"), "VLLM_RPC_BASE_PATH": sockets}
@@ -112,3 +115,26 @@ def test_offloaded_weights_stay_stock(engine):
     records, log = engine(EAGER | {"cpu_offload_gb": 1}, VLLM_USE_V2_MODEL_RUNNER=runner)
     assert "left 8: the weight is offloaded" in log
     assert counts(records["start"])[0] == STEPS
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["gptq-g128", "awq-g128", "w8a8-fp8-dynamic", "w8a8-fp8-block"])
+def test_a_quantised_checkpoint_decodes_as_its_dequantised_weights_do(scheme, engine, tmp_path):
+    folder = tmp_path / "quantised"
+    weights = write_checkpoint(folder, scheme)
+    records, log = engine({}, "sleep", folder=folder.name, VLLM_USE_DEEP_GEMM="0")
+    assert re.search(r"took (\d+) of \1 linear and vocabulary layers", log)
+    config = AutoConfig.from_pretrained(folder)
+    del config.quantization_config
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    tensors = load_file(folder / "model.safetensors")
+    tensors |= {f"{name}.weight": weight for name, weight in weights.items()}
+    assert not model.load_state_dict(tensors, strict=False).missing_keys
+    for some in records.values():
+        assert min(counts(some)) >= KERNELS
+        assert not any(counts(some, "fallbacks") + counts(some, "builds"))
+        (tokens,), ours = some[0]["tokens"], torch.tensor(some[0]["logprobs"])
+        logits = model(torch.tensor([[*range(17), *tokens[:-1]]])).logits[0, 16:]
+        expected = logits.log_softmax(-1).topk(5).values.flip(-1)
+        # The prefill is stock, and there FP8 rounds the activations.
+        torch.testing.assert_close(ours, expected, rtol=0, atol=0.4 if "fp8" in scheme else 0.1)
