@@ -20,6 +20,7 @@ from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.kernels.problem import MAX_TOKENS, SKINNY_TOKENS, Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.kernels.variant import Variant
+from rocm_skinny.parts import linear_in_parts, parts_of
 from rocm_skinny.torch_internals import (
     constant_when_compiled,
     only_default_device_mode,
@@ -30,7 +31,6 @@ from rocm_skinny.torch_internals import (
 # A program whose shapes keep changing would otherwise spend all its time in races.
 _MOST_FIRST_CALL_RACES = 256
 _first_call_races = 0
-_MOST_IN_PARTS = 16 * SKINNY_TOKENS
 _library = torch.library.Library("rocm_skinny", "FRAGMENT")
 
 
@@ -44,34 +44,13 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     elif (out := router.try_kernel(x, weight, bias)) is not None:
         return out
     elif isinstance(weight, PackedWeight):
-        return _packed_in_parts(x, weight, bias)
+        return linear_in_parts(router, x, weight, bias)
     return F.linear(x, weight, bias)
-
-
-def _parts(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> tuple[Tensor, ...]:
-    """Aligned copies of x's rows. A few kernels in a row still beat unpacking the weight."""
-    splits = type(x) in PLAIN_TENSORS and x.dim() and (bias is None or bias.dim() < 2)
-    if (
-        not splits
-        or needs_torch(x, weight, bias)
-        or not 0 < x.numel() <= _MOST_IN_PARTS * x.shape[-1]
-    ):
-        return ()
-    return x.clone(memory_format=torch.contiguous_format).view(-1, x.shape[-1]).split(SKINNY_TOKENS)
-
-
-def _packed_in_parts(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    outs = []
-    for part in _parts(x, weight, bias):
-        if (out := router.try_kernel(part, weight, bias)) is None:
-            return unpacked_linear(x, weight, bias)
-        outs.append(out)
-    return torch.cat(outs).view(*x.shape[:-1], -1) if outs else unpacked_linear(x, weight, bias)
 
 
 def explain(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Plan:
     """The plan that `linear` would follow for these operands, here and now. Runs nothing."""
-    if isinstance(weight, PackedWeight) and (parts := _parts(x, weight, bias)):
+    if isinstance(weight, PackedWeight) and (parts := parts_of(x, weight, bias)):
         plans = [_explain(part, weight, bias) for part in parts]
         return next((plan for plan in plans if not plan.tile), plans[0])
     return _explain(x, weight, bias)
@@ -220,7 +199,7 @@ def _run_packed(
     zeros = tensors[2] if len(tensors) > 2 else None
     weight = PackedWeight(tensors[0], tensors[1], zeros, form, (shape[0], shape[1]), x.dtype)
     out = router.try_kernel(x, weight, bias)
-    return _packed_in_parts(x, weight, bias).contiguous() if out is None else out
+    return linear_in_parts(router, x, weight, bias).contiguous() if out is None else out
 
 
 def _fake_packed(

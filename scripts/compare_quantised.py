@@ -8,7 +8,7 @@ import copy
 import functools
 import os
 import tempfile
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +19,7 @@ from schemes import SCHEMES
 from torch import Tensor
 
 import rocm_skinny
+from rocm_skinny.calibration.timer import Arm
 from rocm_skinny.tuning.cases import MODELS
 from rocm_skinny.tuning.rig import Rig
 
@@ -122,6 +123,10 @@ def contestants(
     return found
 
 
+def arm_of(calls: list[Call], x: Tensor) -> Arm:
+    return lambda index: calls[index](x)
+
+
 def compare(model: str, scheme: str, token_counts: list[int], gemlite: bool, rig: Rig) -> None:
     sizes = MODELS[model]
     query = sizes.heads * sizes.head_dim
@@ -131,24 +136,20 @@ def compare(model: str, scheme: str, token_counts: list[int], gemlite: bool, rig
         (2 * sizes.intermediate, sizes.hidden),
         (sizes.hidden, sizes.intermediate),
     ]
-    totals: dict[str, Counter[tuple[object, ...]]] = {}
+    totals: dict[str, defaultdict[object, float]] = {}
     for shape in shapes:
         for name, size, calls in contestants(scheme, shape, gemlite):
-            total = totals.setdefault(name, Counter())
-            total["floor",] += size * sizes.layers / FLOOR_BYTES_PER_MS
+            total = totals.setdefault(name, defaultdict(float))
+            total["floor"] += size * sizes.layers / FLOOR_BYTES_PER_MS
             for tokens in token_counts:
-                arm = functools.partial(
-                    lambda calls, x, i: calls[i](x),
-                    calls,
-                    rig.scratch.random(tokens, shape[1], torch.bfloat16),
-                )
+                arm = arm_of(calls, rig.scratch.random(tokens, shape[1], torch.bfloat16))
                 for mode in "chained", "spaced":
                     (timing,) = rig.timer.race([arm], COPIES, mode, ROUNDS)
                     total[tokens, mode] += timing.us * sizes.layers / 1e3
     print(f"\n{model}, {scheme}: ms, as the floor and chained / spaced at {token_counts} tokens")
     for name, total in totals.items():
         cells = (f"{total[t, 'chained']:7.3f} /{total[t, 'spaced']:6.3f}" for t in token_counts)
-        print(f"{name:34}{total['floor',]:6.3f}", *cells, flush=True)
+        print(f"{name:34}{total['floor']:6.3f}", *cells, flush=True)
 
 
 def main() -> None:

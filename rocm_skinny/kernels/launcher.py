@@ -121,9 +121,7 @@ def _prefetch_extent(tile: Tile, problem: Problem, gpu: Gpu) -> tuple[int, int]:
         return 0, 0
     resident_rows = gpu.compute_units * _RESIDENT_WAVES // tile.split * tile.rows
     rows = min(problem.out_features, max(resident_rows, budget // row_bytes))
-    if (
-        problem.quantisation
-    ):  # whole programs, since a tiled weight's prefetch all their rows or none
+    if problem.quantisation:  # on a tiled weight, a program prefetches for all its rows or none
         rows = min(problem.out_features, tile.programs(rows) * tile.rows * tile.teams)
     lines = max(1, budget // rows // _CACHE_LINE_BYTES)
     return rows, min(row_bytes, lines * _CACHE_LINE_BYTES)

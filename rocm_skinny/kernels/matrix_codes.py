@@ -74,9 +74,8 @@ def _load_codes(
     if V.reading.tiled:
         starts += move(move(first, F.row), F.row_place) * F.codes.words
         starts += _tiled_place(thread, stride, V)
-        starts += start.to(tl.uint32) // F.block_columns * stride + _tiled_place(
-            register, stride, V
-        )
+        block = start.to(tl.uint32) // F.block_columns
+        starts += block * stride + _tiled_place(register, stride, V)
     else:
         row = weight_row(first + move(thread + register, F.codes.row), out_features, V)
         starts += row.to(tl.int64) * stride + _place_in_row(thread, V)

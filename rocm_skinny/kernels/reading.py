@@ -57,6 +57,7 @@ class Reading:
     group: int
     scale_rows: int
     zeros: str
+    # What the stored scales, and the decoded values, have to be multiplied by.
     scale_factor: float
     decoded_unit: float
     # From a row to its place among the scales, the packed zero points and the bias.
@@ -103,6 +104,7 @@ def _fragments(form: Format, variant: Variant) -> Fragments:
     The weight is the first operand. Two lane bits and some register bits make up its K, and three
     lane bits and the other register bits its rows. Any order of either will do.
     """
+    # Each name below is a tuple of index bits, lowest first. `own` vary within one lane's stretch.
     own, in_word = form.lane_bits, _log2(32 // form.bits)
     row_order = _completed(of_axis("n", form.order))
     rows, tokens = row_order[: _log2(variant.rows)], _TOKENS[: _log2(variant.token_slots)]
@@ -111,6 +113,8 @@ def _fragments(form: Format, variant: Variant) -> Fragments:
     def take(count: int) -> Bits:
         return tuple(next(columns) for _ in range(_log2(count)))
 
+    # The columns' further bits go to the four lanes of a row, then the runs that stay within a
+    # group, the strands and the waves. What is left of the unrolling becomes pieces.
     k_lanes = take(4)
     # Rows want long stretches from one load, and tiles have those anyway.
     early_strands = take(1 if form.layout.tiled else variant.vectors)
@@ -128,15 +132,18 @@ def _fragments(form: Format, variant: Variant) -> Fragments:
     x_strands = counting("s", len(strands))
     slots = x_strands + tokens
 
+    # Codes are loaded as [code_index, vector], and each word is decoded into `pair` pairs.
     pair, vector = _without(own[:in_word], ("k0",)), own[in_word : in_word + _VECTOR_BITS]
     code_index = threads + _without(k_registers + n_registers, pair + vector)
     pairs = pair + vector + code_index
+    # x is loaded as [x_index, x_vector], with each pair of columns in the lane that needs it.
     x_slots = strands + tokens
     x_vector = tuple(name for name in ("k1", "k2") if name in k_registers)
     x_index = k_lanes + x_slots[:_LANE_GROUP_BITS] + waves
     x_index += _without(k[1:] + x_slots, x_vector + x_index)
     # The four lanes along K load the same scales. In the sums, they run along x's slots.
     per_row = threads[2:] + n_registers
+    # The bits of a load's position in memory.
     places = _without(
         _completed(form.order, _ROWS if form.layout.tiled else _COLUMNS), own[:in_word] + vector
     )

@@ -35,7 +35,8 @@ class Tile:
     """A program is `waves` waves, in teams of `split`. A team shares `rows` rows and splits K.
 
     In each step along K a lane loads `unroll` runs of `chunk` elements from each of its rows.
-    `rows`, `unroll` and `chunk` are wvSplitK's YTILE, UNRL and A_CHUNK.
+    `rows`, `unroll` and `chunk` are wvSplitK's YTILE, UNRL and A_CHUNK. In a quantised weight,
+    `chunk` / 8 counts loads, each of more than 8 codes.
     """
 
     body: Body

@@ -1,0 +1,31 @@
+"""A call on a packed weight that no one kernel takes. A few in a row still beat unpacking it."""
+
+import torch
+from torch import Tensor
+
+from rocm_skinny.calibration.rivals import unpacked_linear
+from rocm_skinny.dispatch.route import PLAIN_TENSORS, Router, needs_torch
+from rocm_skinny.kernels.packed import PackedWeight
+from rocm_skinny.kernels.problem import SKINNY_TOKENS
+
+_MOST_TOKENS = 16 * SKINNY_TOKENS
+
+
+def parts_of(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> tuple[Tensor, ...]:
+    """Aligned copies of x's rows, or none if the call cannot be split."""
+    if type(x) not in PLAIN_TENSORS or needs_torch(x, weight, bias):
+        return ()
+    if x.layout != torch.strided or x.is_nested or (bias is not None and bias.dim() > 1):
+        return ()
+    if x.dim() == 0 or not 0 < x.numel() <= _MOST_TOKENS * x.shape[-1]:
+        return ()
+    return x.clone(memory_format=torch.contiguous_format).view(-1, x.shape[-1]).split(SKINNY_TOKENS)
+
+
+def linear_in_parts(router: Router, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    outs = []
+    for part in parts_of(x, weight, bias):
+        if (out := router.try_kernel(part, weight, bias)) is None:
+            return unpacked_linear(x, weight, bias)
+        outs.append(out)
+    return torch.cat(outs).view(*x.shape[:-1], -1) if outs else unpacked_linear(x, weight, bias)
