@@ -25,6 +25,31 @@ def dot2(
     return core.extern_elementwise("", "", [a, b, total], symbols, True, _semantic=_semantic)
 
 
+def _on_words(name: str, words: list[tl.tensor], semantic: Any) -> tl.tensor:
+    symbols = {(tl.int32,) * len(words): (f"__skinny_{name}", tl.int32)}
+    return core.extern_elementwise("", "", words, symbols, True, _semantic=semantic)
+
+
+@core.extern
+def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    """v_pk_fma_f16"""
+    return _on_words("multiply_add", [a, b, c], _semantic)
+
+
+@core.extern
+def permute(
+    high: tl.tensor, low: tl.tensor, selectors: tl.tensor, _semantic: Any = None
+) -> tl.tensor:
+    """v_perm_b32. 0 to 7 select a byte, 8 to 11 the sign of an odd byte, and 12 zero."""
+    return _on_words("permute", [high, low, selectors], _semantic)
+
+
+@core.extern
+def assume_bfloat16(bits: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    """The same fp32 bits, with a promise to the compiler that the lower 16 are zero."""
+    return _on_words("assume_bfloat16", [bits], _semantic)
+
+
 @core.extern
 def fence(_semantic: Any = None) -> tl.tensor:
     """Keep the compiler from moving any instruction across this point."""

@@ -7,8 +7,8 @@ from rocm_skinny.kernels import amd
 
 
 @triton.jit
-def widen(word: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    if V.dtype == "bfloat16":
+def widen(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    if DTYPE == "bfloat16":
         low = (word << 16).to(tl.float32, bitcast=True)
         high = (word & -0x10000).to(tl.float32, bitcast=True)
     else:
@@ -23,6 +23,6 @@ def dot2(a: tl.tensor, b: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.te
     if V.has_dot2:
         return amd.dot2(a, b, total, V.dtype)
     else:
-        a_low, a_high = widen(a, V)
-        b_low, b_high = widen(b, V)
+        a_low, a_high = widen(a, V.dtype)
+        b_low, b_high = widen(b, V.dtype)
         return tl.fma(a_high, b_high, tl.fma(a_low, b_low, total))

@@ -9,6 +9,9 @@ from rocm_skinny.kernels.formats import decode
 from rocm_skinny.kernels.memory import APART, apart, load_vector
 from rocm_skinny.kernels.scaling import load_scales, load_zeros
 
+# Fewer than in the dense step, to leave registers for the scales and a group's own sums.
+_X_LOADS_IN_FLIGHT = tl.constexpr(8)
+
 
 @triton.jit
 def quantised_step(
@@ -27,42 +30,46 @@ def quantised_step(
     LANES: tl.constexpr = V.split * V.lanes
     PAIRS: tl.constexpr = V.reading.codes_per_word // 2
     lane = tl.arange(0, V.teams * LANES) % LANES
-    vectors, codes, scales, zeros = (), (), (), ()
+    # A run is the eight columns of one load of x.
+    runs, codes, scales, zeros = (), (), (), ()
     for piece in tl.static_range(PIECES):
         vector = (piece // V.vectors * LANES + lane) * V.vectors + piece % V.vectors
-        column = start + vector * (8 * PAIRS)
-        inside = column < in_features
-        vectors += (vector,)
+        inside = start + vector * (8 * PAIRS) < in_features
+        for part in tl.static_range(PAIRS):
+            runs += ((vector * PAIRS + part, inside),)
         for r in tl.static_range(V.rows):
             row = weight_rows[r] + tl.multiple_of(start // (2 * PAIRS), 4)
             codes += (apart(load_vector(row, vector, inside, MASKED, True, V)),)
+    if V.backend == "hip":
+        amd.fence()  # or LLVM may issue some of those loads after its wait for a scale
+    for piece in tl.static_range(PIECES):
+        vector, inside = runs[piece * PAIRS]
+        column = start + vector * 8
+        for r in tl.static_range(V.rows):
             scales += (load_scales(scaling, rows[r], column, inside, MASKED, V),)
             zeros += (load_zeros(scaling, rows[r], column, inside, scales[-1], MASKED, V),)
-    if V.backend == "hip":
-        amd.fence()
+    inputs = ()
     for piece in tl.static_range(PIECES):
-        inside = start + vectors[piece] * (8 * PAIRS) < in_features
         parts = ()
         for i in tl.static_range(len(sums)):
             parts += (tl.zeros_like(sums[i]) if V.reading.group else sums[i],)
-        for part in tl.static_range(PAIRS):
+        for run in tl.static_range(piece * PAIRS, (piece + 1) * PAIRS):
+            if run * V.token_slots == len(inputs):
+                inputs += _load_inputs(x_rows, start, runs, run, MASKED, V)
             weights = ()
             for r in tl.static_range(piece * V.rows, (piece + 1) * V.rows):
                 for i in tl.static_range(4):
-                    weights += (_pair(codes[r], 4 * part + APART[i], zeros[r], V),)
+                    weights += (_pair(codes[r], run % PAIRS * 4 + APART[i], zeros[r], V),)
             updated = ()
             for t in tl.static_range(V.token_slots):
-                x_vector = vectors[piece] * PAIRS + part
-                x_words = apart(load_vector(x_rows[t] + start, x_vector, inside, MASKED, False, V))
+                x_words = inputs[run * V.token_slots + t]
                 for r in tl.static_range(V.rows):
                     total = parts[t * V.rows + r]
                     for i in tl.static_range(4):
                         total = dot2(weights[4 * r + i], x_words[i], total, V)
                     updated += (total,)
-            parts = updated
-            if V.backend == "hip":
-                if (piece * PAIRS + part + 1) % (amd.X_LOADS_IN_FLIGHT // V.token_slots) == 0:
-                    parts = amd.settle(parts)
+            # Or LLVM decodes the whole step first, into twice the registers.
+            parts = amd.settle(updated) if V.backend == "hip" else updated
         if V.reading.group:
             updated = ()
             for i in tl.static_range(len(sums)):
@@ -70,6 +77,26 @@ def quantised_step(
             parts = updated
         sums = parts
     return sums
+
+
+@triton.jit
+def _load_inputs(
+    x_rows: tl.tuple,
+    start: tl.tensor,
+    runs: tl.tuple,
+    FIRST: tl.constexpr,
+    MASKED: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tuple:
+    """Each token's words, for as many runs from FIRST as may be in flight."""
+    inputs = ()
+    for run in tl.static_range(FIRST, min(len(runs), FIRST + _X_LOADS_IN_FLIGHT // V.token_slots)):
+        vector, inside = runs[run]
+        for t in tl.static_range(V.token_slots):
+            inputs += (apart(load_vector(x_rows[t] + start, vector, inside, MASKED, False, V)),)
+    if V.backend == "hip":
+        amd.fence()  # every load so far is issued before any code is decoded
+    return inputs
 
 
 @triton.jit
