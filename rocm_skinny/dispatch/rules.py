@@ -84,23 +84,22 @@ def _quantised_tile(problem: Problem, form: Format, gpu: Gpu, arch: Architecture
     if arch.backend != "cuda" and problem.tokens <= WAVE_MAX_TOKENS and not form.layout.tiled:
         if interpreted:
             return _interpreter_tile(problem, arch)
-        return Tile("wave", rows=2, unroll=2) if problem.tokens <= 2 else Tile("wave", 4, 1)
+        # Four rows of five tokens would need over 128 VGPRs.
+        rows, unroll = (2, 2) if problem.tokens <= 2 else (4, 1) if problem.tokens <= 4 else (3, 1)
+        return Tile("wave", rows, unroll)
     if not arch.matrix_side:
         return None
     few_rows = problem.out_features < 24 * gpu.compute_units or not form.layout.tiled
-    rows = 64 if interpreted else 16 if few_rows and problem.tokens <= 8 else 32
+    if arch.backend == "hip":  # where the operands pass through LDS, and a larger tile spills
+        rows, lane_bytes, most = 16, 8 * form.bits, 4
+    else:
+        # Four loads of 16 bytes in flight in each lane, and about 16 waves on each compute unit.
+        rows, lane_bytes = 64 if interpreted else 16 if few_rows and problem.tokens <= 8 else 32, 64
+        wanted = 16 * gpu.compute_units // -(-problem.out_features // rows)
+        most = 16 if interpreted else 1 << min(4, max(2, (wanted - 1).bit_length()))
     vectors = max(1, 8 * form.lane_shape[0] // rows)
-    # Four loads of 16 bytes in flight in each lane, and about 16 waves on each compute unit.
-    codes = 4 * 16 * 8 // form.bits * 8 // (rows * vectors * form.lane_shape[1])
+    codes = lane_bytes * 8 // form.bits * 8 // (rows * vectors * form.lane_shape[1])
     tile = Tile("matrix", rows, max(1, min(4, codes)), vectors * VECTOR_ELEMENTS)
-    wanted = 16 * gpu.compute_units // tile.programs(problem.out_features)
-    most = (
-        4
-        if arch.backend == "hip"
-        else 16
-        if interpreted
-        else 1 << min(4, max(2, (wanted - 1).bit_length()))
-    )
     waves = _waves_to_cover(problem, tile.step(problem, arch), most)
     while waves > 1 and not fits(replace(tile, waves=waves, split=waves), problem, arch):
         waves //= 2
