@@ -13,7 +13,13 @@ from rocm_skinny.kernels.variant import Variant
 
 # Weight loads are told from x's by their cache policy: non-temporal, or evict-first.
 _WEIGHT_LOAD = re.compile(r"^\w+_load_.*( slc| nt$|_LOAD_NT)|\bLDG\.E\.EF")
-_WIDE = re.compile(r"_b128|_dwordx4|\.128")
+# The first match gives a load's bytes.
+_WIDTHS = {
+    r"_b128|_dwordx4|\.128": VECTOR_BYTES,
+    r"_b64|_dwordx2|\.64 ": 8,
+    r"_(u16|d16|ushort|short)|\.U16": ELEMENT_BYTES,
+    "": 4,
+}
 _BRANCH = re.compile(r"(?:s_c?branch\w*|BRA\S*) (?:.*, )?(\S+)$")
 
 
@@ -25,6 +31,7 @@ class Code:
     instructions: list[str]
     # The instructions of the loop along K.
     loop: list[str]
+    keeps_subnormals: bool
 
     @property
     def instructions_per_vector(self) -> float:
@@ -32,9 +39,21 @@ class Code:
         return len(self.loop) * VECTOR_BYTES / weight_bytes_loaded(self.loop)
 
 
+def weight_load_widths(instructions: list[str]) -> list[int]:
+    return [
+        next(width for pattern, width in _WIDTHS.items() if re.search(pattern, load))
+        for load in filter(_WEIGHT_LOAD.search, instructions)
+    ]
+
+
 def weight_bytes_loaded(instructions: list[str]) -> int:
-    loads = filter(_WEIGHT_LOAD.search, instructions)
-    return sum(VECTOR_BYTES if _WIDE.search(load) else ELEMENT_BYTES for load in loads)
+    return sum(weight_load_widths(instructions))
+
+
+def amd_keeps_subnormals(assembly: str) -> bool:
+    """Whether the kernel starts with subnormals on, in fp32 and fp16, and never changes modes."""
+    modes = re.findall(r"\.amdhsa_float_denorm_mode_\w+ (\d)", assembly)
+    return modes == ["3", "3"] and not re.search(r"s_denorm_mode|s_setreg.*MODE", assembly)
 
 
 def read_code(variant: Variant) -> Code:
@@ -43,6 +62,7 @@ def read_code(variant: Variant) -> Code:
         text = kernel.asm["amdgcn"]
         usage = r"\.vgpr_count: +(\d+)", r"\.private_segment_fixed_size: +(\d+)"
         instructions, labels = amd_listing(text)
+        subnormals = amd_keeps_subnormals(text)
     else:
         text = _disassemble(kernel.asm["cubin"])
         usage = r"REG:(\d+)", r"STACK:(\d+)"
@@ -50,9 +70,10 @@ def read_code(variant: Variant) -> Code:
         rows = re.findall(r"/\*([\da-f]{4,})\*/ +(.*?) *[;&?]", text)
         instructions = [instruction for _, instruction in rows]
         labels = {hex(int(address, 16)): index for index, (address, _) in enumerate(rows)}
+        subnormals = not re.search(r"HFMA2\S*\.F[TM]Z", text)
     registers, spilled = (int(re.findall(pattern, text)[0]) for pattern in usage)
     loop = _main_loop(instructions, labels)
-    return Code(registers, spilled, kernel.metadata.shared, instructions, loop)
+    return Code(registers, spilled, kernel.metadata.shared, instructions, loop, subnormals)
 
 
 def amd_listing(assembly: str) -> tuple[list[str], dict[str, int]]:

@@ -1,6 +1,7 @@
 """The check of the compiled code, on a sample. scripts/check_kernels.py runs all of it."""
 
 import dataclasses
+import re
 
 import pytest
 
@@ -9,8 +10,14 @@ from rocm_skinny.arch import ARCHITECTURES
 from rocm_skinny.kernels.code import Code
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.variant import Variant
-from scripts.check_kernels import REPORTS, requirements
+from scripts.check_kernels import FORMATS, REPORTS, requirements, write_report
 from tests.support import python
+
+
+def binaries_checked(options, triton_path):
+    command = "scripts/check_kernels.py", *options.split()
+    done = python(*command, TRITON_INTERPRET=None, PYTHONPATH=triton_path)
+    return min(map(int, re.findall(r"(\d+) binaries checked", done.stdout)))
 
 
 @pytest.mark.parametrize(
@@ -18,9 +25,25 @@ from tests.support import python
     [*((arch, "1 5 16") for arch in ("gfx1151", "gfx1150", "gfx1201", "gfx942")), ("sm120", "16")],
 )
 def test_what_the_rules_select_compiles_to_the_right_code(arch, tokens, triton_path):
-    command = "scripts/check_kernels.py", "--arch", arch, "--tokens", *tokens.split()
-    done = python(*command, TRITON_INTERPRET=None, PYTHONPATH=triton_path)
-    assert "binaries checked" in done.stdout
+    assert binaries_checked(f"--arch {arch} --tokens {tokens} --format dense", triton_path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--arch gfx1151 --tokens 1 16 --format int4-g128-zeros",
+        "--arch gfx942 sm90 --tokens 1 --format fp8fnuz-block-f32 int4-g128-machete",
+    ],
+)
+def test_quantised_formats_compile_to_the_right_code(options, triton_path):
+    assert binaries_checked(options, triton_path)
+
+
+def test_a_report_keeps_the_rows_of_other_formats(tmp_path):
+    report, old = tmp_path / "report.csv", [{"format": f, "registers": 1} for f in FORMATS[:3]]
+    write_report(report, old, FORMATS)
+    write_report(report, [{"format": "int4", "registers": 2}], ["int4"])
+    assert report.read_text().split() == ["format,registers", "dense,1", "int4,2", "int4-zeros,1"]
 
 
 def test_every_architecture_has_a_report():
@@ -29,7 +52,7 @@ def test_every_architecture_has_a_report():
 
 LOAD = "global_load_b128 v[0:3], v8, s[0:1] slc dlc"
 WAIT, DOT2 = "s_waitcnt vmcnt(0)", ["v_dot2_f32_bf16 v9, v0, v4, v9"] * 8
-GOOD = Code(64, 0, 0, ["v_add_f32_dpp v1, v1, v1 row_shr:8"], [LOAD, LOAD, WAIT, *DOT2])
+GOOD = Code(64, 0, 0, ["v_add_f32_dpp v1, v1, v1 row_shr:8"], [LOAD, LOAD, WAIT, *DOT2], True)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +70,34 @@ GOOD = Code(64, 0, 0, ["v_add_f32_dpp v1, v1, v1 row_shr:8"], [LOAD, LOAD, WAIT,
     ],
 )
 def test_the_check_catches_each_kind_of_bad_code(change, broken):
-    variant = Variant.of(Tile("wave", 1, 2), Problem(1, 8, 8), ARCHITECTURES["gfx1151"])
-    code = dataclasses.replace(GOOD, **change)
+    assert_breaks_only(broken, dataclasses.replace(GOOD, **change))
+
+
+SCALE, NARROW = "global_load_u16 v4, v8, off", LOAD.replace("b128", "b64")
+DECODING = [LOAD, LOAD, SCALE, WAIT, *DOT2 * 4]
+
+
+@pytest.mark.parametrize(
+    ("change", "broken"),
+    [
+        ({}, None),
+        ({"keeps_subnormals": False}, "subnormals"),
+        ({"loop": [NARROW, NARROW, *DECODING[1:]]}, "16-byte"),
+        ({"loop": [*DECODING, SCALE]}, "after a wait"),
+        ({"loop": DECODING[:-1]}, "dot2"),
+        ({"loop": DECODING + ["s_nop 0"] * 900}, "at most 448 instructions"),
+    ],
+)
+def test_the_check_catches_bad_code_for_a_quantised_weight(change, broken):
+    code = dataclasses.replace(GOOD, **{"loop": DECODING} | change)
+    assert_breaks_only(broken, code, "int4-g128")
+
+
+def test_the_check_catches_the_dot2_that_flushes():
+    assert_breaks_only("no dot2", dataclasses.replace(GOOD, loop=DECODING), "int4", "gfx90a")
+
+
+def assert_breaks_only(broken, code, form="dense", arch="gfx1151"):
+    variant = Variant.of(Tile("wave", 1, 2), Problem(1, 8, 32, format=form), ARCHITECTURES[arch])
     failed = [name for name, holds in requirements(variant, code) if not holds]
     assert [broken in name for name in failed] == ([True] if broken else [])
