@@ -6,7 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { POINTERS = 4, SCALARS = 9 };
+/* The arguments of the next launches, which the test sets: p for a pointer, and i for an int. */
+char argument_kinds[32];
 
 static hipError_t succeed(void) { return hipSuccess; }
 
@@ -39,9 +40,9 @@ static hipError_t launch(uintptr_t function, unsigned programs, unsigned y, unsi
                          uintptr_t stream, void **arguments) {
   printf("{\"machine\": %zu, \"programs\": %u, \"threads\": %u, \"stream\": %zu, \"arguments\": [",
          function, programs * y * z, threads * block_y * block_z, stream);
-  for (int i = 0; i < POINTERS + SCALARS; i++)
+  for (int i = 0; argument_kinds[i]; i++)
     printf("%s%lld", i ? ", " : "",
-           i < POINTERS ? *(long long *)arguments[i] : *(int *)arguments[i]);
+           argument_kinds[i] == 'p' ? *(long long *)arguments[i] : *(int *)arguments[i]);
   puts("]}");
   fflush(stdout);
   return hipSuccess;

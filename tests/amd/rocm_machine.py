@@ -3,6 +3,8 @@
 For each launch, hip_runtime.c prints what it was, and then this prints what it should have been.
 """
 
+import ctypes
+import itertools
 import json
 import os
 import subprocess
@@ -43,30 +45,47 @@ def pretend(folder):
     torch.cuda.get_device_properties = lambda index: SimpleNamespace(
         name="a stand-in", gcnArchName=GPUS[index][0], multi_processor_count=GPUS[index][1]
     )
+    return (ctypes.c_char * 32).in_dll(ctypes.CDLL(str(library)), "argument_kinds")
 
 
 def main(folder):
-    pretend(folder)
+    argument_kinds = pretend(folder)
     from rocm_skinny import explain, linear
     from rocm_skinny.dispatch.database import database_of
     from rocm_skinny.functional import router
     from rocm_skinny.kernels import launcher
+    from rocm_skinny.kernels.packed import PackedWeight
 
-    for index, tokens in (0, 1), (1, 1), (0, 8), (1, 8):
+    dense = torch.zeros(100, 2112).bfloat16()[:, :2048]
+    codes = torch.zeros(100, 2112, dtype=torch.uint8)
+    scales, zeros = torch.ones(16, 100).bfloat16().T, torch.zeros(13, 20).int()[:, :16]
+    int4 = PackedWeight(codes[:, :1024], scales, zeros, "int4-g128-zeros", dense.shape, dense.dtype)
+    fp8 = PackedWeight(
+        codes[:, :2048], torch.ones(1, 16), None, "fp8fnuz-block-f32", dense.shape, dense.dtype
+    )
+    # The kernel's `weight`, its stride, and `scaling`.
+    stored = {
+        dense: (dense, 2112, []),
+        int4: (codes, 528, [scales.data_ptr(), zeros.data_ptr(), 1, 100, 20, 1, 0]),
+        fp8: (codes, 528, [fp8.scales.data_ptr(), 0, 16, 1, 16, 1, 0]),
+    }
+    launches = (0, 1, int4), (1, 8, fp8), *itertools.product((0, 1), (1, 8), [dense])
+    for index, tokens, weight in launches:
         database_of(torch.device("cuda", index)).exempt = True  # nothing runs, so nothing can race
         # The tensors stay on the CPU, and are said to be on the GPU.
         on_gpu = mock.patch.object(torch.Tensor, "device", torch.device("cuda", index))
         x, bias = torch.zeros(tokens, 2048).bfloat16(), torch.zeros(100).bfloat16()
-        weight = torch.zeros(100, 2112).bfloat16()[:, :2048]
+        rows, stride, scaling = stored[weight]
+        argument_kinds.value = b"ppppiiiiiiiii" + (b"ppiiiii" if scaling else b"")
         with on_gpu:
             tile, out = explain(x, weight, bias).tile, linear(x, weight, bias)
-        scalars = [tokens, 100, 2048, 2048 * (tokens > 1), 2112, 100 * (tokens == 1), 1, 0, 0]
+        scalars = [tokens, 100, 2048, 2048 * (tokens > 1), stride, 100 * (tokens == 1), 1, 0, 0]
         expected = {
             "machine": ELF_MACHINES[index],
             "programs": tile.programs(100),
             "threads": tile.waves * LANES[index],
             "stream": STREAMS[index],
-            "arguments": [tensor.data_ptr() for tensor in (x, weight, bias, out)] + scalars,
+            "arguments": [t.data_ptr() for t in (x, rows, bias, out)] + scalars + scaling,
         }
         print(json.dumps(expected), flush=True)
         assert torch.cuda.current_device() == 0

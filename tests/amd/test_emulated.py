@@ -4,34 +4,60 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from rocm_skinny import Tile
 from rocm_skinny.arch import Gpu
+from rocm_skinny.calibration.scratch import Scratch
 from rocm_skinny.dispatch.plan import expected_plan
 from rocm_skinny.kernels.launcher import Strides, kernel_scalars
-from rocm_skinny.kernels.problem import Problem
+from rocm_skinny.kernels.packed import FP8_DTYPES, PackedWeight
+from rocm_skinny.kernels.problem import DTYPES, Problem
 from rocm_skinny.kernels.reference import error_ratio
 from rocm_skinny.kernels.variant import Variant
+from scripts.check_kernels import ROW_FORMATS
 from tests.amd.emulator import Fault, Memory, launch
 
 
-def emulate(assemble, arch, problem, gap=0, plant=lambda assembly: assembly):
-    """The error ratio of the rule's binary. Every buffer ends at its last element."""
-    gpu = Gpu(arch, compute_units=1)  # so that a few rows reach every rule
-    tile, dtype = expected_plan(problem, gpu).tile, getattr(torch, problem.dtype)
-    x = torch.randn(problem.tokens, problem.in_features).to(dtype)
-    weight = torch.randn(problem.out_features, problem.in_features).to(dtype)
+def rule_for(problem, arch):
+    return expected_plan(problem, Gpu(arch, compute_units=1)).tile  # a few rows reach every rule
+
+
+def run(assemble, arch, tile, problem, x, weight, bias=None, gap=0, plant=lambda text: text):
+    """Every buffer ends at its last element, and has `gap` elements between its rows."""
+    gpu, memory = Gpu(arch, compute_units=1), Memory()
     out = x.new_full((problem.tokens, problem.out_features), torch.nan)
-    bias = torch.randn(out.shape).to(dtype) if problem.has_bias else None
-    stride, memory = problem.in_features + gap, Memory()
-    misalignment = 0 if problem.rows_aligned else 2
 
-    def place(tensor, *layout):
-        return 0 if tensor is None else memory.add(tensor.view(torch.uint8).numpy(), *layout)
+    def place(tensor, gap=0, misalignment=0):
+        """The address, and the stride of the rows in elements."""
+        if tensor is None:
+            return 0, 0
+        rows, stride = tensor.view(torch.uint8).numpy(), tensor.shape[1] + gap
+        return memory.add(rows, stride * tensor.itemsize, misalignment), stride
 
-    pointers = [place(t, 2 * stride, misalignment) for t in (x, weight)] + [place(bias), place(out)]
-    scalars = kernel_scalars(tile, problem, Strides(stride, stride, problem.out_features, 1), gpu)
+    stored, scaling = weight, []
+    if isinstance(weight, PackedWeight):
+        stored = weight.codes.view(torch.int32)
+        scales, zeros = place(weight.scales, gap), place(weight.zeros, 2 * gap)
+        scaling = [scales[0], zeros[0], scales[1], 1, zeros[1], 1, 0]
+    operands = [place(tensor, gap, 0 if problem.rows_aligned else 2) for tensor in (x, stored)]
+    pointers, strides = zip(*operands, place(bias), place(out), strict=True)
+    scalars = kernel_scalars(tile, problem, Strides(*strides[:3], 1), gpu)
     assembly = plant(assemble(Variant.of(tile, problem, gpu.arch)))
-    launch(assembly, memory, [*pointers, *scalars], tile.programs(problem.out_features))
+    launch(assembly, memory, [*pointers, *scalars, *scaling], tile.programs(problem.out_features))
+    return out
+
+
+def emulate(assemble, arch, problem, gap=0, plant=lambda text: text, tile=None):
+    """The error ratio on random operands, by default of the rule's binary."""
+    dtype = getattr(torch, problem.dtype)
+    x = torch.randn(problem.tokens, problem.in_features).to(dtype)
+    if problem.quantisation:
+        weight = Scratch(x.device).packed(problem)
+    else:
+        weight = torch.randn(problem.shape).to(dtype)
+    bias = torch.randn(len(x), len(weight)).to(dtype) if problem.has_bias else None
+    out = run(assemble, arch, tile or rule_for(problem, arch), problem, x, weight, bias, gap, plant)
     return error_ratio(out, x, weight, bias)
 
 
@@ -58,6 +84,54 @@ def test_the_rules_binaries(assemble, arch, tokens, dtype_name):
 )
 def test_ragged_and_far_apart_rows(assemble, arch, problem, gap):
     assert emulate(assemble, arch, problem, gap) <= 1
+
+
+QUANTISED_ARCHS = "gfx1151", "gfx1100", "gfx1201"
+# The rules' tiles take several times as long to compile, and decode in the same way.
+SMALL = Tile("wave", rows=2, unroll=1)
+
+
+def small_problem(form, arch, out_features, in_features):
+    """Each format meets both dtypes, with and without a bias."""
+    turn = ROW_FORMATS.index(form) + QUANTISED_ARCHS.index(arch)
+    return Problem(1, out_features, in_features, DTYPES[turn % 2], turn % 3 == 0, format=form)
+
+
+@pytest.mark.parametrize("arch", QUANTISED_ARCHS)
+@pytest.mark.parametrize("form", ROW_FORMATS)
+def test_every_format(assemble, arch, form):
+    """Whole steps and a tail that ends within a group, and a second word of zeros or block."""
+    for shape, gap in ((11, 2208), 8), ((131 if "block" in form else 1, 160), 0):
+        assert emulate(assemble, arch, small_problem(form, arch, *shape), gap, tile=SMALL) <= 1
+
+
+@pytest.mark.parametrize(
+    ("arch", "tokens", "dtype_name", "form"),
+    [
+        ("gfx1151", 1, "bfloat16", "int4-g128-zeros"),
+        ("gfx1100", 4, "float16", "fp8-block-f32"),
+        ("gfx1201", 5, "bfloat16", "int8"),
+    ],
+)
+def test_the_rules_quantised_binaries(assemble, arch, tokens, dtype_name, form):
+    problem = Problem(tokens, 10, 4096 + 1184, dtype_name, has_bias=True, format=form)
+    for gap in 0, 2**27:  # which puts the last rows of codes past 2^32 bytes
+        assert emulate(assemble, arch, problem, gap) <= 1
+
+
+@pytest.mark.parametrize("arch", QUANTISED_ARCHS)
+@pytest.mark.parametrize("code", ["int8", *FP8_DTYPES])
+def test_every_byte_decodes_exactly(assemble, arch, code):
+    """A word of each byte, and then each NaN alone in each place. NaN reaches no other row."""
+    alone = torch.cat([torch.eye(4) * nan for nan in (0x7F, 0x80, 0xFF)])
+    words = torch.cat([torch.arange(256.0)[:, None].expand(256, 4), alone]).to(torch.uint8)
+    problem = small_problem(f"{code}-f32", arch, len(words), 16)
+    dtype, scales = getattr(torch, problem.dtype), torch.ones(len(words), 1)
+    weight = PackedWeight(F.pad(words, (4, 8)), scales, None, problem.format, problem.shape, dtype)
+    x = torch.tensor([[1, 1, 2, 4] * 4], dtype=dtype)
+    out = run(assemble, arch, SMALL, problem, x, weight, x.new_zeros(1, len(words)))
+    exact = x.double()[:, :4] @ words.view(FP8_DTYPES.get(code, torch.int8)).double().T
+    torch.testing.assert_close(out.double(), exact, rtol=0, atol=0, equal_nan=True)
 
 
 STRIX_HALO = Problem(2, 3, 2880, has_bias=True)
@@ -106,8 +180,9 @@ def test_a_chunk_that_reads_past_its_row_is_a_fault(assemble, gap):
         (planted("v_dot2_f32_bf16", "v_dot9_f32_bf16"), "unknown instruction"),
         (planted(" slc dlc", " slc clamp"), "unknown operand"),
         (planted(r"(global_store_b16 .*?)( offset:\d+)?\n", r"\1 offset:2\n"), "outside a buffer"),
+        (planted("denorm_mode_16_64 3", "denorm_mode_16_64 0"), "subnormals"),
     ],
-    ids=["opcode", "modifier", "store"],
+    ids=["opcode", "modifier", "store", "flushing"],
 )
 def test_what_the_emulator_does_not_know_or_allow_is_a_fault(assemble, plant, message):
     with pytest.raises(Fault, match=message):

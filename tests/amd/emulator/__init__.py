@@ -9,7 +9,7 @@ import struct
 
 import numpy as np
 
-from rocm_skinny.kernels.code import amd_listing
+from rocm_skinny.kernels.code import amd_keeps_subnormals, amd_listing
 from tests.amd.emulator.assembly import Fault, parse
 from tests.amd.emulator.memory import Memory
 from tests.amd.emulator.wave import Wave
@@ -19,6 +19,8 @@ __all__ = ["Fault", "Memory", "launch"]
 
 def launch(assembly, memory, arguments, programs):
     """`arguments` are the kernel's own, as integers; they go where its metadata says."""
+    if not amd_keeps_subnormals(assembly):
+        raise Fault("the kernel flushes subnormals, and the arithmetic here keeps them")
     lines, labels = amd_listing(assembly)
     program = [(line, parse(line)) for line in lines]
     block = bytearray(_directive(assembly, "kernarg_size"))

@@ -30,12 +30,17 @@ def _extract(a, start, width):
 
 
 def _permute(a, b, selectors):
-    """Each selector byte picks one of the 8 bytes of a:b, or zero if it is 12."""
-    pair = a.astype(np.uint64) << 32 | b
-    picks = [(selectors >> shift & 255, shift) for shift in (0, 8, 16, 24)]
-    if any(((pick > 7) & (pick != 12)).any() for pick, _ in picks):
-        raise KeyError("selector")
-    return sum(np.where(pick < 8, pair >> 8 * pick & 255, 0) << shift for pick, shift in picks)
+    """Each selector byte picks one of the 8 bytes of a:b, the sign of an odd one, 0 or 255."""
+    pair, result = a.astype(np.uint64) << 32 | b, 0
+    for shift in 0, 8, 16, 24:
+        pick = selectors >> shift & 255
+        byte, sign = pair >> 8 * (pick & 7) & 255, pair >> 16 * (pick & 3) + 15 & 1
+        result |= np.where(pick < 8, byte, 255 * np.where(pick < 12, sign, pick > 12)) << shift
+    return result
+
+
+def half_bits(values):
+    return values.astype(np.float16).view(np.uint16).astype(np.uint32)
 
 
 OPERATIONS = {
@@ -63,11 +68,20 @@ OPERATIONS = {
     "lshl_or_b32": lambda a, b, c: a << (b & 31) | c,
     "and_or_b32": lambda a, b, c: a & b | c,
     "bfe_u32": lambda a, b, c=None: _extract(a, b, b >> 16 & 127 if c is None else c & 31),
+    "bfi_b32": lambda a, b, c: a & b | ~a & c,
+    "bitset0_b32": lambda a, b: b & ~(1 << (a & 31)),
+    "brev_b32": lambda a: sum((a >> i & 1) << 31 - i for i in range(32)),
     "perm_b32": _permute,
     "cvt_u32_u16": lambda a: a & 0xFFFF,
     "cvt_f32_f16": lambda a: bits(half(a)),
-    "cvt_f16_f32": lambda a: a.view(np.float32).astype(np.float16).view(np.uint16),
+    "cvt_f16_f32": lambda a: half_bits(real(a)),
     "add_f32": lambda a, b: bits(real(a) + real(b)),
+    "mul_f32": lambda a, b: bits(real(a) * real(b)),
+    **dict.fromkeys(
+        ["fma_f32", "fmac_f32", "fmaak_f32", "fmamk_f32"],
+        lambda a, b, c: bits(real(a) * real(b) + real(c)),
+    ),
+    "cvt_f32_ubyte0": lambda a: bits(a & 255),
     "dot2_f32_f16": _dot2(half),
     "dot2_f32_bf16": _dot2(lambda words: real(words << 16)),
 }

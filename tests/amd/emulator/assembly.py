@@ -44,6 +44,8 @@ def operand(text):
         return Operand("v" if bank == "v" else "s", base + int(first), words, half)
     if re.fullmatch(r"-?\d+\.\d+", text):
         return Operand("float", float(text))
+    if text == "neg(0)":
+        return Operand("float", -0.0)
     if re.fullmatch(r"-?(0x[\da-f]+|\d+)", text):
         return Operand("constant", int(text, 0))
     if text.startswith(".LBB"):

@@ -10,6 +10,7 @@ from tests.amd.emulator.arithmetic import (
     compare,
     compute,
     half,
+    half_bits,
     real,
     signed,
 )
@@ -22,6 +23,15 @@ _WORD = 0xFFFFFFFF
 # A NaN in every format, so that a register that was never written shows in the result.
 _POISON = 0xFFC0FFC0
 _MOST_INSTRUCTIONS = 10**6
+
+
+def _flags(text):
+    return list(map(int, re.findall(r"\d", text)))
+
+
+def _fma_of_halves(sources, upper):
+    a, b, c = (half(source >> 16 * flag) for source, flag in zip(sources, upper, strict=True))
+    return half_bits(a * b + c)
 
 
 class Wave:
@@ -119,6 +129,8 @@ class Wave:
             literal = (values[1] & 0xFFFF ^ 0x8000) - 0x8000
             values = [values[0]] * (2 if match[1] in ("add", "mul") else 1) + [literal]
             name = (match[1] + match[2]).replace("mov_i", "mov_b")
+        if name.startswith("bitset"):
+            values.append(values[0])
         words = [np.array([value & _WORD], np.uint32) for value in values]
         if name.startswith("load_b"):
             data = self.memory.read(np.array([values[1] + values[2]]), 4 * target.words)
@@ -170,16 +182,22 @@ class Wave:
         elif name == "permlanex16_b32":
             selectors = np.where(LANE & 8, sources[2], sources[1])
             result = sources[0][~LANE & 16 | selectors >> LANE % 8 * 4 & 15]
-        elif name == "fma_mix_f32":
+        elif name in ("fma_mix_f32", "fma_mixlo_f16"):
             a, b, c = (self.mixed(operands[1 + i], i, modifiers) for i in range(3))
-            result = bits(a * b + c)
+            result = (bits if name == "fma_mix_f32" else half_bits)(a * b + c)
+        elif name == "pk_fma_f16" and all(source.kind != "float" for source in operands):
+            low = _fma_of_halves(sources, _flags(modifiers.get("op_sel", "000")))
+            high = _fma_of_halves(sources, _flags(modifiers.get("op_sel_hi", "111")))
+            result = low | high << 16
         elif modifiers.keys() & {"op_sel", "op_sel_hi"}:
             raise KeyError(name)
-        elif "acc_" in name:
+        elif re.search("acc_|fmac_", name):
             result = compute(name.replace("acc_", "_"), *sources, self.read(target))
         else:
             result = compute(name, *sources)
-        if not target.half and re.fullmatch(r"(?!cvt_[uf]32|dot2).*(_[bu]16|cvt_f16_f32)", name):
+        if not target.half and re.fullmatch(
+            r"(?!cvt_[uf]32|dot2).*(_[bu]16|cvt_f16_f32|lo_f16)", name
+        ):
             target = target._replace(half="l")  # a 16-bit result leaves the upper half alone
         return [(target, result[None], lanes)]
 
@@ -201,8 +219,7 @@ class Wave:
     def mixed(self, source, position, modifiers):
         """A source of v_fma_mix: fp32, or either half of a word as fp16."""
         upper, is_half = (
-            re.findall(r"\d", modifiers.get(key, "000"))[position] == "1"
-            for key in ("op_sel", "op_sel_hi")
+            _flags(modifiers.get(key, "000"))[position] for key in ("op_sel", "op_sel_hi")
         )
         if source.kind == "float":
             return np.full(LANES, source.value)
