@@ -89,14 +89,15 @@ def _quantised_tile(problem: Problem, form: Format, gpu: Gpu, arch: Architecture
         return Tile("wave", rows, unroll)
     if not arch.matrix_side:
         return None
-    few_rows = problem.out_features < 24 * gpu.compute_units or not form.layout.tiled
     if arch.backend == "hip":  # where the operands pass through LDS, and a larger tile spills
         rows, lane_bytes, most = 16, 8 * form.bits, 4
+    elif interpreted:
+        rows, lane_bytes, most = 64, 64, 16
     else:
-        # Four loads of 16 bytes in flight in each lane, and about 16 waves on each compute unit.
-        rows, lane_bytes = 64 if interpreted else 16 if few_rows and problem.tokens <= 8 else 32, 64
+        rows, lane_bytes = _nvidia_rows_and_lane_bytes(problem, form, gpu)
+        # About 16 waves on each compute unit.
         wanted = 16 * gpu.compute_units // -(-problem.out_features // rows)
-        most = 16 if interpreted else 1 << min(4, max(2, (wanted - 1).bit_length()))
+        most = 1 << min(4, max(2, (wanted - 1).bit_length()))
     vectors = max(1, 8 * form.lane_shape[0] // rows)
     codes = lane_bytes * 8 // form.bits * 8 // (rows * vectors * form.lane_shape[1])
     tile = Tile("matrix", rows, max(1, min(4, codes)), vectors * VECTOR_ELEMENTS)
@@ -104,6 +105,20 @@ def _quantised_tile(problem: Problem, form: Format, gpu: Gpu, arch: Architecture
     while waves > 1 and not fits(replace(tile, waves=waves, split=waves), problem, arch):
         waves //= 2
     return replace(tile, waves=waves, split=waves)
+
+
+def _nvidia_rows_and_lane_bytes(problem: Problem, form: Format, gpu: Gpu) -> tuple[int, int]:
+    """A lane has four loads of 16 bytes in flight, or two where more would spill."""
+    few_rows = problem.out_features < 24 * gpu.compute_units or not form.layout.tiled
+    rows = 16 if few_rows and problem.tokens <= 8 else 32
+    if form.group and form.layout_name == "marlin":
+        # A group has sums of its own, and the fewer the rows, the more their strands multiply them.
+        fewest = 4 << (problem.tokens - 1).bit_length()
+        if fewest >= rows:
+            return fewest, 32
+    if form.group and form.zeros and not form.layout.tiled and problem.tokens > 8:
+        return 16, 32
+    return rows, 64
 
 
 def _interpreter_tile(problem: Problem, arch: Architecture) -> Tile:
