@@ -157,7 +157,11 @@ def main() -> None:
     parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 4, 8, 16])
-    parser.add_argument("--gemlite", action="store_true", help="time GemLite too")
+    parser.add_argument(
+        "--gemlite",
+        action="store_true",
+        help="time GemLite too. It tunes for minutes where it has no config",
+    )
     args = parser.parse_args()
     with start_vllm(), torch.no_grad():
         rig = Rig(torch.device("cuda", 0))

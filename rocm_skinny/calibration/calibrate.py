@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 from rocm_skinny.calibration.candidates import few_tiles
-from rocm_skinny.calibration.race import Race, Track, on_gpu
+from rocm_skinny.calibration.race import Race, TileFault, Track, on_gpu
 from rocm_skinny.calibration.rivals import Rival, no_graphs
 from rocm_skinny.calibration.scratch import Scratch, copies_to_fill
 from rocm_skinny.calibration.timer import Timer, flush_bytes
@@ -108,10 +108,10 @@ def _calibrate(layers: list[Layer], database: Database, show_progress: bool) -> 
             try:
                 if tiles:
                     _race_layer(layer, tiles, spare, database)
-            except RuntimeError as error:  # from the timer, the allocator or the rival
-                if layer.device.type == "cuda":
-                    torch.cuda.synchronize()  # raises if the GPU is lost
-                cause = f"{type(error).__name__}: " + str(error).partition("\n")[0][:200]
+            except TileFault:
+                raise
+            except Exception as error:  # from the timer, the allocator or the rival
+                cause = cause_of(error, layer.device)
                 shape = layer.problems[0].shape
                 logger.warning("rocm_skinny could not calibrate %dx%d: %s", *shape, cause)
             for problem in _unraced(tiles, layer.rival, database):
@@ -119,6 +119,13 @@ def _calibrate(layers: list[Layer], database: Database, show_progress: bool) -> 
                 plan = Plan(None, f"not calibrated: {why}")
                 database.setbacks.setdefault((problem, layer.rival.name), plan)
             bar.update(len(tiles))
+
+
+def cause_of(error: Exception, device: torch.device) -> str:
+    """One line on an error that the process can survive. Raises if the GPU is lost."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return f"{type(error).__name__}: " + str(error).partition("\n")[0][:200]
 
 
 def build_tiles(

@@ -115,8 +115,15 @@ class Race:
             lambda index: rival.ours(router, x, weights[index], bias),
             lambda index: rival.stock(x, weights[index], bias),
         ]
-        race, copies = self._track.timer.race, len(weights[: rival.most_copies])
-        times = {mode: duel(*race(arms, copies, mode, _DUEL_ROUNDS)) for mode in rival.modes}
+        race, times = self._track.timer.race, dict[Mode, Duel]()
+        for mode in rival.modes:
+            if rival.most_copies:
+                copies = len(weights), min(len(weights), rival.most_copies)
+                apart = zip(arms, copies, strict=True)
+                timings = [race([arm], count, mode, _DUEL_ROUNDS)[0] for arm, count in apart]
+            else:
+                timings = race(arms, len(weights), mode, _DUEL_ROUNDS)
+            times[mode] = duel(*timings)
         if self._arch.dependent_launch and "spaced" not in times:
             times["queued"] = structs.replace(times["queued"], head_start_us=_LAUNCH_GAP_US)
         return times

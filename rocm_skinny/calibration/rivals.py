@@ -38,7 +38,7 @@ class Rival:
     ours: Ours = Router.try_kernel
     # False where it can run only the layer's own weights.
     takes_copies: bool = True
-    # A rival that is far behind needs few calls to show it.
+    # A rival that is far behind is timed on its own, and on few copies.
     most_copies: int | None = None
 
 

@@ -1,7 +1,7 @@
 """A quantised weight, and its values as torch computes them."""
 
 import functools
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -44,6 +44,10 @@ class PackedWeight:
     def metadata(self) -> tuple[Any, ...]:
         """Weights for which this is equal can share a launch."""
         return self.format, self.shape, self.dtype, *map(metadata, self.tensors)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without `metadata`, since a copy may be loaded onto another device."""
+        return type(self), tuple(getattr(self, member.name) for member in fields(self))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -115,8 +119,8 @@ def span(tensor: Tensor) -> int:
 
 def nibbles(words: Tensor, axis: int) -> Tensor:
     """Each int32 along `axis` as its eight 4-bit fields, the lowest first."""
-    fields = [(words >> shift & 15).to(torch.uint8) for shift in range(0, 32, 4)]
-    return torch.stack(fields, axis + 1).flatten(axis, axis + 1)
+    parts = [(words >> shift & 15).to(torch.uint8) for shift in range(0, 32, 4)]
+    return torch.stack(parts, axis + 1).flatten(axis, axis + 1)
 
 
 def reorder(stored: Tensor, order: Bits, tiled: bool) -> Tensor:

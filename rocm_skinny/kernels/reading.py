@@ -138,8 +138,10 @@ def _fragments(form: Format, variant: Variant) -> Fragments:
     pairs = pair + vector + code_index
     # x is loaded as [x_index, x_vector], with each pair of columns in the lane that needs it.
     x_slots = strands + tokens
-    x_vector = tuple(name for name in ("k1", "k2") if name in k_registers)
-    x_index = k_lanes + x_slots[:_LANE_GROUP_BITS] + waves
+    x_vector, x_lanes = tuple(name for name in ("k1", "k2") if name in k_registers), k_lanes
+    if variant.stages_x and len(ascending := tuple(n for n in _COLUMNS[1:] if n in k)) >= 4:
+        x_vector, x_lanes = ascending[:2], ascending[2:4]
+    x_index = x_lanes + x_slots[:_LANE_GROUP_BITS] + waves
     x_index += _without(k[1:] + x_slots, x_vector + x_index)
     # The four lanes along K load the same scales. In the sums, they run along x's slots.
     per_row = threads[2:] + n_registers

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from rocm_skinny.arch import Architecture
+from rocm_skinny.kernels.format import DENSE, format_of
 from rocm_skinny.kernels.problem import VECTOR_ELEMENTS, Problem
 from rocm_skinny.kernels.tile import Body, Tile, check_tile
 
@@ -28,6 +29,15 @@ class Variant:
     split: int
     step: int
     format: str
+
+    @property
+    def stages_x(self) -> bool:
+        """Whether x passes through shared memory.
+
+        For a tiled weight a lane needs x in pieces of four bytes. At 16 tokens, so many small loads
+        would hold up the weight's.
+        """
+        return self.format != DENSE and format_of(self.format).layout.tiled and self.token_slots > 8
 
     @classmethod
     def of(cls, tile: Tile, problem: Problem, arch: Architecture) -> "Variant":

@@ -30,6 +30,8 @@ def from_codes(
     Scales are one number, (out, groups), or one for each block of 128x128. `group_size` is needed
     only where the last group is short. `dtype` is that of x, and by default the scales'.
     """
+    if not all(isinstance(t, Tensor) for t in (codes, scales, codes if zeros is None else zeros)):
+        raise ValueError("the codes, scales and zero points must be tensors")
     if codes.dim() != 2 or not codes.numel() or codes.dtype not in CODES:
         raise ValueError(
             "the codes must be a matrix of int8, FP8 e4m3 or uint8, "
@@ -48,16 +50,16 @@ def from_codes(
     group, block = _grouping(scales, rows, columns, group_size)
     form = Format(CODES[codes.dtype], group, block, f32_scales=scales.dtype != dtype)
     if zeros is not None:
-        zeros = _packed_zeros(_as_table(zeros, rows), scales, form)
+        zeros = _packed_zeros(_as_table(zeros, *scales.shape), scales, form)
     form = replace(form, zeros="" if zeros is None else "zeros")
     return PackedWeight(
         _stored(codes.detach(), form), scales, zeros, form.label, (rows, columns), dtype
     )
 
 
-def _as_table(values: Tensor, rows: int) -> Tensor:
+def _as_table(values: Tensor, rows: int, groups: int = 1) -> Tensor:
     if values.numel() == 1:
-        return values.reshape(1, 1).expand(rows, 1)
+        return values.reshape(1, 1).expand(rows, groups)
     return values[:, None] if values.dim() == 1 else values
 
 
@@ -65,20 +67,17 @@ def _grouping(scales: Tensor, rows: int, columns: int, group_size: int | None) -
     """(columns to a group or 0, whether the scales are those of blocks)"""
     if group_size is not None and group_size not in GROUPS and 0 <= group_size < columns:
         raise ValueError(f"a group has {GROUPS} columns or a whole row, not {group_size}")
-    whole_row = group_size is None or group_size not in GROUPS or group_size >= columns
-    choices = [(0, False)] if whole_row else []
-    choices += [
-        (g, False) for g in GROUPS if g == group_size or (not group_size and columns % g == 0)
-    ]
-    choices += [(BLOCK_SIDE, True)] if group_size in (None, BLOCK_SIDE) else []
-    forms = [Format("", group, block) for group, block in choices]
+    groups = [g for g in GROUPS if g == group_size or (not group_size and columns % g == 0)]
+    forms = [Format("", group) for group in (0, *groups)]
+    forms += [Format("", BLOCK_SIDE, block=True)] if group_size in (None, BLOCK_SIDE) else []
     shapes = [(form.scale_rows(rows), form.groups(columns)) for form in forms]
-    if scales.shape not in shapes:
-        raise ValueError(
-            f"a weight of {(rows, columns)} takes one scale, or scales of a shape in "
-            f"{sorted(set(shapes))}, not {tuple(scales.shape)}"
-        )
-    return choices[shapes.index((len(scales), scales.shape[1]))]
+    for form, shape in zip(forms, shapes, strict=True):
+        if scales.dim() == 2 and (len(scales), scales.shape[1]) == shape:
+            return form.group, form.block
+    raise ValueError(
+        f"a weight of {(rows, columns)} takes one scale, or scales of a shape in "
+        f"{sorted(set(shapes))}, not {tuple(scales.shape)}"
+    )
 
 
 def _packed_zeros(zeros: Tensor, scales: Tensor, form: Format) -> Tensor | None:
@@ -101,6 +100,8 @@ def _stored(codes: Tensor, form: Format) -> Tensor:
     if ragged := -codes.shape[1] % 4:
         stored = F.pad(stored, (0, ragged))
     aligned = torch.compiler.is_compiling() or stored.data_ptr() % VECTOR_BYTES == 0
+    # A copy would not align rows whose length is the obstacle.
+    aligned &= stored.stride(0) % VECTOR_BYTES == 0 or stored.shape[1] % VECTOR_BYTES != 0
     in_place = aligned and stored.stride(1) == 1
     return stored if in_place else stored.clone(memory_format=torch.contiguous_format)
 

@@ -1,5 +1,6 @@
 """A packed weight through `linear`, `explain`, torch.compile, calibration and `wvSplitKQ`."""
 
+import contextlib
 from dataclasses import replace
 
 import pytest
@@ -72,6 +73,25 @@ def test_tensors_that_do_not_fit_each_other_reach_no_kernel(weight, launches):
     with pytest.raises(RuntimeError):
         linear(x, broken)
     assert not launches
+
+
+def test_a_saved_weight_is_looked_at_anew(weight, launches, tmp_path):
+    x = randn(1, 256)
+    linear(x, weight)
+    torch.save(weight, tmp_path / "weight.pt")
+    assert_right(linear(x, torch.load(tmp_path / "weight.pt", weights_only=False)), x, weight)
+    elsewhere = torch.load(tmp_path / "weight.pt", map_location="meta", weights_only=False)
+    with contextlib.suppress(RuntimeError):
+        linear(x, elsewhere)
+    assert len(launches) == 2
+
+
+def test_wvsplitkq_compiles(launches):
+    torch.compiler.reset()
+    compiled = torch.compile(wvSplitKQ, fullgraph=True, dynamic=True, backend="aot_eager")
+    fp8, one = randn(4, 64).to(torch.float8_e4m3fn), torch.ones(1, device=DEVICE)
+    assert_right(compiled(fp8, fp8.clone(), torch.float16, one, one, 1), fp8.half(), fp8.half())
+    assert len(launches) == 1
 
 
 def test_compiled_code_takes_a_kernel_at_any_token_count(weight, launches):

@@ -50,9 +50,12 @@ class QuantisedKind(Kind):
         )
 
     def weight_of(self, layer: Any) -> PackedWeight:
-        weight = read_weight(self._kernel, layer, self._dtype)
+        weight = self._read(layer)
         self._layers[weight] = self.stand_in([getattr(layer, name) for name in self.attributes])
         return weight
+
+    def _read(self, layer: Any) -> PackedWeight:
+        return read_weight(self._kernel, layer, self.problem.shape, self._dtype)
 
     def stand_in(self, tensors: list[Tensor]) -> Any:
         """As much of a layer as its kernel reads."""
@@ -66,7 +69,7 @@ class QuantisedKind(Kind):
     ) -> Tensor | None:
         if x.numel() > router.most_tokens * x.shape[-1]:
             return None
-        return router.try_kernel(x, read_weight(self._kernel, layer, self._dtype), bias)
+        return router.try_kernel(x, self._read(layer), bias)
 
     def disagreement(self, weight: PackedWeight, tiles: Tiles) -> str | None:
         """x has one magnitude throughout, which any quantisation of activations keeps exactly."""

@@ -4,7 +4,14 @@ import itertools
 
 import torch
 
-from rocm_skinny.calibration.calibrate import STOCK_WON, Layer, calibrate, load_problems, stock_won
+from rocm_skinny.calibration.calibrate import (
+    STOCK_WON,
+    Layer,
+    calibrate,
+    cause_of,
+    load_problems,
+    stock_won,
+)
 from rocm_skinny.dispatch.database import database_of
 from rocm_skinny.integrations.vllm.kinds import Kind, Tiles
 from rocm_skinny.integrations.vllm.ranks import Proposal, agree
@@ -39,13 +46,20 @@ def _winners(kind: Kind, layer: Layer) -> Tiles:
         if (plan := database.plan(kind.problem_at(*cell), rival.name, rival.modes))
     }
     tiles = {cell: plan.tile for cell, plan in plans.items() if plan.tile}
-    if tiles and (difference := kind.disagreement(layer.weights[0], tiles)):
+    if tiles and (difference := _disagreement(kind, layer, tiles)):
         kind.why_stock, tiles = difference, {}
     elif tiles:
         kind.why_stock = "the tensor-parallel ranks have no tile in common"
     else:
         kind.why_stock = STOCK_WON if stock_won(layer) else plans[1, False].reason
     return tiles
+
+
+def _disagreement(kind: Kind, layer: Layer, tiles: Tiles) -> str | None:
+    try:
+        return kind.disagreement(layer.weights[0], tiles)
+    except Exception as error:  # vLLM may never call this layer's kernel itself
+        return f"it could not be compared with its stock kernel: {cause_of(error, layer.device)}"
 
 
 def _propose(kind: Kind, tiles: Tiles, device: torch.device) -> Proposal:

@@ -23,13 +23,13 @@ _WEIGHT_ONLY = {
 }
 _MARLIN_FP8 = re.compile(r"MarlinFp8(ScaledMM)?LinearKernel", re.IGNORECASE)
 _ROWS = re.compile(
-    r"(Cutlass|Triton|ROCm|FlashInfer|(PerTensor|RowWise|ChannelWise)Torch|AiterPerToken)"
-    r"(Fp8|Int8)(ScaledMM)?LinearKernel|AiterInt8ScaledMMLinearKernel",
+    r"(Cutlass|Triton|ROCm|FlashInfer|(PerTensor|RowWise|ChannelWise)Torch"
+    r"|Aiter(PerToken|TritonPerTensor)?)(Fp8|Int8)(ScaledMM)?LinearKernel",
     re.IGNORECASE,
 )
 _BLOCKS = re.compile(
-    r"((Cutlass|Triton|DeepGemm|FlashInfer|BlockWiseTorch)Fp8|FlashInferFp8DeepGemmDynamic)"
-    r"(Block)?(ScaledMM|Scaled|Linear)Kernel|AiterFp8BlockScaledMMKernel",
+    r"((Cutlass|Triton|DeepGemm|FlashInfer|BlockWiseTorch|Aiter)Fp8|FlashInferFp8DeepGemmDynamic)"
+    r"(Block)?(ScaledMM|Scaled|Linear)Kernel",
     re.IGNORECASE,
 )
 
@@ -38,24 +38,27 @@ def kernel_of(layer: Any) -> Any:
     """What runs a quantised layer's matmul. None if its method has no such kernel."""
     owners = getattr(layer, "scheme", None), getattr(layer, "quant_method", None)
     members = (member for owner in owners for member in getattr(owner, "__dict__", {}).values())
-    return next((m for m in members if ".kernels.linear." in type(m).__module__), None)
+    kernels = (member for member in members if ".kernels.linear." in type(member).__module__)
+    return next((kernel for kernel in kernels if hasattr(kernel, "apply_weights")), None)
 
 
-def read_weight(kernel: Any, layer: Any, dtype: torch.dtype) -> PackedWeight:
+def read_weight(
+    kernel: Any, layer: Any, shape: tuple[int, int], dtype: torch.dtype
+) -> PackedWeight:
     """Raises Unsupported for a kernel or a scheme that we do not cover."""
     name = type(kernel).__name__
     try:
-        shape = shape_of(layer)
         if name in _WEIGHT_ONLY:
-            return _weight_only(kernel, layer, _WEIGHT_ONLY[name], dtype)
+            return _weight_only(kernel, layer, _WEIGHT_ONLY[name], shape, dtype)
         if _MARLIN_FP8.fullmatch(name):
             group = BLOCK_SIDE if kernel.block_quant else 0
             form = Format("fp8", group, layout_name="marlin")
             return _viewed(form, shape, layer.weight.data, _scales(layer).T, None, dtype)
         if _ROWS.fullmatch(name):
             codes, scales = (getattr(layer, n).data for n in kernel.layer_param_names[:2])
-            return _bytes(codes.t(), scales.flatten(), shape, dtype)
-        if _BLOCKS.fullmatch(name):
+            codes = codes if name.startswith("AiterPerToken") else codes.t()
+            return _bytes(codes, scales.flatten(), shape, dtype)
+        if _BLOCKS.fullmatch(name) and not getattr(layer, "aiter_bpreshuffled", False):
             return _bytes(layer.weight.data, _scales(layer), shape, dtype)
     except (AttributeError, ValueError, RuntimeError) as error:
         raise Unsupported(f"{name} holds it in a way that we cannot read: {error}") from error
@@ -89,8 +92,10 @@ def _bytes(
     return from_codes(codes, scales, dtype=dtype)
 
 
-def _weight_only(kernel: Any, layer: Any, layout: str, dtype: torch.dtype) -> PackedWeight:
-    config, shape = kernel.config, shape_of(layer)
+def _weight_only(
+    kernel: Any, layer: Any, layout: str, shape: tuple[int, int], dtype: torch.dtype
+) -> PackedWeight:
+    config = kernel.config
     kind, group = config.weight_type, config.group_size
     if getattr(config, "has_g_idx", False):
         raise Unsupported("its activations are reordered")

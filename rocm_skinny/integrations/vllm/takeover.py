@@ -11,12 +11,12 @@ from torch import nn
 from rocm_skinny import settings
 from rocm_skinny.dispatch.operands import Unsupported, describe
 from rocm_skinny.dispatch.plan import refusal
-from rocm_skinny.integrations.vllm import internals, op, quantised_op
+from rocm_skinny.integrations.vllm import internals, logger, op, quantised_op
 from rocm_skinny.integrations.vllm.internals import current_platform, envs
 from rocm_skinny.integrations.vllm.kinds import DenseKind, Kind
 from rocm_skinny.integrations.vllm.quantised_kind import QuantisedKind
 from rocm_skinny.integrations.vllm.settle import settle
-from rocm_skinny.integrations.vllm.stock_layouts import kernel_of, read_weight
+from rocm_skinny.integrations.vllm.stock_layouts import kernel_of, read_weight, shape_of
 from rocm_skinny.kernels.format import format_of
 from rocm_skinny.kernels.launcher import gpu_of
 from rocm_skinny.kernels.packed import PackedWeight, dtype_name
@@ -144,10 +144,10 @@ def _problem(layer: Any) -> Problem:
     """The layer's problem at one token. Raises Unsupported if no kernel may take it."""
     if reason := engine_reason() or _layer_reason(layer):
         raise Unsupported(reason)
-    dense = _is_dense(layer)
-    weight = (
-        layer.weight.data if dense else read_weight(kernel_of(layer), layer, layer.params_dtype)
-    )
+    if _is_dense(layer):
+        weight = layer.weight.data
+    else:
+        weight = read_weight(kernel_of(layer), layer, shape_of(layer), layer.params_dtype)
     gpu = gpu_of(weight.device)
     if gpu is None:
         raise Unsupported(f"the weight is on {weight.device}, not on a GPU")
@@ -165,8 +165,16 @@ def _problem(layer: Any) -> Problem:
 
 
 def _check_scales(layer: Any, weight: PackedWeight) -> None:
-    """Any kernel would give nonsense. vLLM fills a missing FP8 scale with the lowest float."""
+    """vLLM fills a missing FP8 scale with the lowest float.
+
+    Some models leave part of a fused layer unloaded and unused, so only a whole layer is an error.
+    """
     factor = format_of(weight.format).scale_factor(dtype_name(weight.dtype))
-    if not weight.scales.abs().max().item() * factor < _ABSURD_SCALE:
+    usable = (weight.scales.abs().float() * factor < _ABSURD_SCALE).sum().item()
+    if usable < weight.scales.numel():
         name = getattr(layer, "prefix", type(layer).__name__)
-        raise ValueError(f"the checkpoint's scales for {name} are missing or not finite")
+        fault = f"the checkpoint's scales for {name} are missing or not finite"
+        if not usable:
+            raise ValueError(fault)
+        logger.warning("rocm_skinny: some of %s", fault)
+        raise Unsupported("some of its scales are missing or not finite")

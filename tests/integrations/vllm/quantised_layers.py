@@ -34,15 +34,15 @@ def load_qkv(folder, scheme, kernel_name, patch, config, dtype=torch.bfloat16, d
     weights = write_checkpoint(folder, scheme, dtype)
     weight = torch.cat([weights[f"{ATTENTION}.{part}_proj"] for part in "qkv"]).to(DEVICE)
     tensors = {part: layer_tensors(folder, f"{ATTENTION}.{part}_proj") for part in "qkv"}
-    if damage:
-        damage(tensors["k"])
+    for part, stored in tensors.items() if damage else ():
+        damage(stored, part)
     settings = json.loads((folder / "config.json").read_text())["quantization_config"]
     if settings["quant_method"] == "gptq":  # an engine reads this from the tensors' dtypes
         settings["modules_in_block_to_quantize"] = ["self_attn"]
     method = {"gptq": "auto_gptq", "awq": "auto_awq"}.get(m := settings["quant_method"], m)
     model = SimpleNamespace(dtype=dtype, hf_text_config=SimpleNamespace(model_type="qwen2"))
     patch.setattr(config, "model_config", model)
-    with _only(kernel_name, weight, patch), DEVICE, _default_dtype(dtype):
+    with only(kernel_name, weight, patch), DEVICE, default_dtype(dtype):
         quantisation = get_quantization_config(method).from_config(settings)
         quantisation.packed_modules_mapping = {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}
         layer = QKVParallelLinear(
@@ -58,7 +58,7 @@ def load_qkv(folder, scheme, kernel_name, patch, config, dtype=torch.bfloat16, d
 
 
 @contextlib.contextmanager
-def _default_dtype(dtype):
+def default_dtype(dtype):
     torch.set_default_dtype(dtype)
     try:
         yield
@@ -67,7 +67,7 @@ def _default_dtype(dtype):
 
 
 @contextlib.contextmanager
-def _only(kernel_name, weight, patch):
+def only(kernel_name, weight, patch):
     lists = [value for name, value in vars(kernels).items() if name.startswith("_POSSIBLE_")]
     known = (kernel for by_platform in lists for some in by_platform.values() for kernel in some)
     kernel = next((k for k in known if re.match(kernel_name, k.__name__, re.IGNORECASE)), None)
@@ -76,7 +76,7 @@ def _only(kernel_name, weight, patch):
     with contextlib.ExitStack() as stack:
         for by_platform in lists:
             stack.enter_context(mock.patch.dict(by_platform, {current_platform._enum: [kernel]}))
-        if not ON_NVIDIA or "RDNA" in kernel_name:
+        if not ON_NVIDIA or re.match("RDNA|Aiter", kernel_name):
             _stand_in_for(kernel, weight, patch, stack)
         yield
 

@@ -11,6 +11,8 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from vllm.compilation.passes.inductor_pass import pass_context
 from vllm.config import CUDAGraphMode
 from vllm.config.utils import Range
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from rocm_skinny import Tile
 from rocm_skinny.calibration import calibrate, race
@@ -18,7 +20,7 @@ from rocm_skinny.dispatch.database import database_of
 from rocm_skinny.integrations.vllm import op, stock_layouts
 from rocm_skinny.integrations.vllm.stock_layouts import kernel_of
 from rocm_skinny.integrations.vllm.takeover import summarise, take_over
-from tests.integrations.vllm.quantised_layers import load_qkv
+from tests.integrations.vllm.quantised_layers import default_dtype, load_qkv, only
 from tests.support import DEVICE, assert_right, randn
 
 MACHETE, MARLIN, HYBRID = "MacheteLinear", "MarlinLinear", "RDNAHybrid"
@@ -45,6 +47,8 @@ CASES = [
     ("w8a8-int8-static", INT8, "int8"),
     ("w8a8-fp8-dynamic", FP8, "fp8"),
     ("w8a8-fp8-static", FP8, "fp8"),
+    ("w8a8-fp8-dynamic", "AiterPerToken", "fp8"),
+    ("w8a8-int8-dynamic", "AiterInt8", "int8"),
     ("w8a8-fp8-block", BLOCK_FP8, "fp8-block"),
     ("fp8-block", "TritonFp8Block", "fp8-block"),
     ("w8a16-fp8", "MarlinFp8", "fp8-marlin"),
@@ -159,6 +163,39 @@ def test_reordered_activations_stay_stock(load):
     assert_stays_stock(layer, "its activations are reordered")
 
 
+def test_a_layer_that_is_partly_unloaded_stays_stock(load):
+    layer, *_ = load(
+        "w8a8-fp8-dynamic", FP8, damage=lambda t, p: p == "k" and t.pop("weight_scale")
+    )
+    take_over([layer])
+    assert_stays_stock(layer, "some of its scales are missing")
+
+
+def test_a_stock_kernel_that_fails_stops_no_start(load, monkeypatch):
+    layer, *_ = load("gptq-g128", MARLIN)
+    monkeypatch.setattr(type(kernel_of(layer)), "apply_weights", lambda *_: [][0])
+    take_over([layer])
+    assert_stays_stock(layer, "IndexError")
+
+
+def test_a_quantised_head(vllm_config, monkeypatch, launches):
+    settings = {"bits": 4, "group_size": 128, "desc_act": False, "sym": True, "lm_head": True}
+    settings["modules_in_block_to_quantize"] = ["lm_head"]
+    with only(MARLIN, torch.zeros(64, 256), monkeypatch), default_dtype(torch.bfloat16), DEVICE:
+        config = get_quantization_config("auto_gptq").from_config(settings)
+        head = ParallelLMHead(64, 256, quant_config=config, prefix="lm_head")
+        for parameter in head.parameters():
+            parameter.data.zero_()
+        head.quant_method.process_weights_after_loading(head)
+    # As in vLLM 0.36's online quantisation, the kernel's config comes first.
+    members = {"kernel_config": kernel_of(head).config} | vars(head.quant_method)
+    head.quant_method.__dict__ = members
+    take_over([head])
+    kind, before = op.kinds[head._rocm_skinny_kind], len(launches)
+    assert not kind.rival.ours(kind.router, randn(1, 256), kind.weight_of(head), None).any()
+    assert len(launches) == before + 1
+
+
 def test_the_switch(load, monkeypatch):
     layer, *_ = load("w8a8-fp8-dynamic", FP8)
     monkeypatch.setenv("ROCM_SKINNY", "0")
@@ -169,12 +206,12 @@ def test_the_switch(load, monkeypatch):
 @pytest.mark.parametrize(
     ("scheme", "kernel", "damage"),
     [
-        ("w4a16-g128", MARLIN, lambda t: t["weight_scale"][5].fill_(torch.nan)),
-        ("w4a16-g128", MARLIN, lambda t: t.update(weight_scale=t["weight_scale"][:, :1])),
-        ("gptq-g128", MARLIN, lambda t: t.update(qweight=t["qweight"][:, :64])),
-        ("fp8-block", "TritonFp8Block", lambda t: t.pop("weight_scale_inv")),
+        ("w4a16-g128", MARLIN, lambda t, _: t["weight_scale"].fill_(torch.nan)),
+        ("w4a16-g128", MARLIN, lambda t, _: t.update(weight_scale=t["weight_scale"][:, :1])),
+        ("gptq-g128", MARLIN, lambda t, _: t.update(qweight=t["qweight"][:, :64])),
+        ("fp8-block", "TritonFp8Block", lambda t, _: t.pop("weight_scale_inv")),
     ],
-    ids=["a NaN scale", "too few groups", "too few rows", "no scales"],
+    ids=["NaN scales", "too few groups", "too few rows", "no scales"],
 )
 def test_a_malformed_checkpoint_names_the_layer(scheme, kernel, damage, load):
     with pytest.raises((ValueError, AssertionError, RuntimeError), match=r"0\.self_attn\.qkv_proj"):
