@@ -111,8 +111,9 @@ def _nvidia_rows_and_lane_bytes(problem: Problem, form: Format, gpu: Gpu) -> tup
     """A lane has four loads of 16 bytes in flight, or two where more would spill."""
     few_rows = problem.out_features < 24 * gpu.compute_units or not form.layout.tiled
     rows = 16 if few_rows and problem.tokens <= 8 else 32
-    if form.group and form.layout_name == "marlin":
-        # A group has sums of its own, and the fewer the rows, the more their strands multiply them.
+    if form.layout_name == "marlin" and (form.group or problem.tokens > 8):
+        # A group's own sums, or staging x, leave few registers. Fewer rows mean more strands,
+        # which multiply the sums.
         fewest = 4 << (problem.tokens - 1).bit_length()
         if fewest >= rows:
             return fewest, 32
