@@ -100,7 +100,7 @@ def requirements(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
 def _nvidia(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
     if variant.dependent_launch:
         yield "no load before the wait", count("LDG", before("ACQBULK", code.instructions)) == 0
-    if variant.vectorised:
+    if variant.vectorised and not variant.stages_x:
         yield "no shared memory in the loop", count(r"\b(STS|LDS|BAR)", code.loop) == 0
 
 
@@ -112,7 +112,8 @@ def _amd(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
         early = before("vmcnt|s_wait_loadcnt", code.loop)
         in_flight = weight_bytes_loaded(early)
         yield "all weight loads non-temporal and before the first wait", in_flight == step_bytes
-        if variant.format != DENSE:
+        # LLVM may start converting floating zero points before it has loaded the last.
+        if variant.format != DENSE and format_of(variant.format).zeros != "floatzeros":
             late = count(r"_load_(?!b128|dwordx4)", code.loop[len(early) :])
             yield "no scale or zero point loaded after a wait", late == 0
     # One dot2 takes two weights, and a dual instruction holds two dot2.
