@@ -103,4 +103,5 @@ def _registers(variant: Variant) -> int:
     form, strands = format_of(variant.format), variant.rows * variant.vectors
     lane_bytes = variant.rows * variant.step * form.bits // (8 * variant.split * variant.lanes)
     few_sums = strands * variant.token_slots * variant.vectors <= 32 * 8
-    return 80 if few_sums and lane_bytes <= 4 * VECTOR_BYTES and not form.zeros else 128
+    extras = form.zeros or variant.has_bias
+    return 80 if few_sums and lane_bytes <= 4 * VECTOR_BYTES and not extras else 128

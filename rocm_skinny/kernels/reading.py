@@ -94,6 +94,10 @@ def _without(names: Bits, unwanted: Bits) -> Bits:
     return tuple(name for name in names if name not in unwanted)
 
 
+def _among(names: Bits, wanted: Bits) -> Bits:
+    return tuple(name for name in names if name in wanted)
+
+
 def _log2(value: int) -> int:
     return value.bit_length() - 1
 
@@ -120,7 +124,7 @@ def _fragments(form: Format, variant: Variant) -> Fragments:
     early_strands = take(1 if form.layout.tiled else variant.vectors)
     covered = 4 * form.lane_shape[1] << len(early_strands)
     runs = min(variant.unroll, max(1, form.group // covered)) if form.group else variant.unroll
-    k_registers = tuple(name for name in _COLUMNS[1:] if name in own) + take(runs)
+    k_registers = _among(_COLUMNS[1:], own) + take(runs)
     strands = early_strands or take(variant.vectors)
     waves = take(variant.split)
 
@@ -138,8 +142,8 @@ def _fragments(form: Format, variant: Variant) -> Fragments:
     pairs = pair + vector + code_index
     # x is loaded as [x_index, x_vector], with each pair of columns in the lane that needs it.
     x_slots = strands + tokens
-    x_vector, x_lanes = tuple(name for name in ("k1", "k2") if name in k_registers), k_lanes
-    if variant.stages_x and len(ascending := tuple(n for n in _COLUMNS[1:] if n in k)) >= 4:
+    x_vector, x_lanes = _among(("k1", "k2"), k_registers), k_lanes
+    if variant.stages_x and len(ascending := _among(_COLUMNS[1:], k)) >= 4:
         x_vector, x_lanes = ascending[:2], ascending[2:4]
     x_index = x_lanes + x_slots[:_LANE_GROUP_BITS] + waves
     x_index += _without(k[1:] + x_slots, x_vector + x_index)
