@@ -20,6 +20,7 @@ def test_the_oldest_releases_come_first_on_that_path():
     [
         "kernels/test_results.py",
         "integrations/vllm/test_layers.py",
+        "integrations/vllm/test_quantised.py",
         "integrations/vllm/test_tensor_parallel.py",
     ],
 )

@@ -60,6 +60,8 @@ print(sorted(BODIES[name].cache_key for name in {}))
 
 def test_the_kernel_version_follows_the_source():
     """If the compiled code has changed, raise KERNEL_VERSION and sweep again. Then update this."""
-    names = "amd.ll amd.py build.py dot2.py epilogue.py matrix.py memory.py overlap.py wave.py"
-    source = b"".join((ROOT / "rocm_skinny/kernels" / name).read_bytes() for name in names.split())
-    assert (KERNEL_VERSION, hashlib.sha256(source).hexdigest()[:12]) == (1, "3aed21069a57")
+    folder = ROOT / "rocm_skinny/kernels"
+    others = {"__init__", "code", "compiler", "launcher", "packed", "problem", "reference", "tile"}
+    paths = sorted([*folder.glob("*.ll"), *folder.glob("*.py"), *folder.glob("formats/*.py")])
+    source = b"".join(path.read_bytes() for path in paths if path.stem not in others)
+    assert (KERNEL_VERSION, hashlib.sha256(source).hexdigest()[:12]) == (1, "92333fb92fc6")

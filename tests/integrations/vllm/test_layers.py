@@ -100,7 +100,7 @@ def test_a_models_own_method_is_kept():
 
     layer = build(ReplicatedLinear, 64, 32)
     layer.quant_method = Special()
-    assert_stays_stock(finish_loading(layer), "has a method of its own")
+    assert_stays_stock(finish_loading(layer), "we do not cover Special")
 
 
 def test_float32_offloaded_and_emptied_weights_stay_stock():
