@@ -44,7 +44,7 @@ class Rival:
 
 def unpacked_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     """torch has no kernel for a packed weight, so its stock path unpacks it."""
-    return F.linear(x, weight.unpack(), bias)
+    return F.linear(x, weight.unpack(), weight.bias_in_order(bias))
 
 
 def torch_rival(problem: Problem | None = None, modes: tuple[Mode, ...] = EAGER_MODES) -> Rival:

@@ -78,6 +78,11 @@ class PackedWeight:
         scales = scales.to(working) * form.scale_factor(dtype_name(self.dtype))
         return values.to(working).mul_(scales[:, :, None]).flatten(1)[:, :columns].to(dtype)
 
+    def bias_in_order(self, stored: Tensor | None) -> Tensor | None:
+        """Beside a weight in Marlin's layout, the bias is permuted too."""
+        order = format_of(self.format).layout.row_values
+        return stored if stored is None or not order else _rows_in_order(stored.t(), order).t()
+
     def _values(self, form: Format) -> Tensor:
         codes = self.codes
         if form.bits == 4:

@@ -57,14 +57,6 @@ def random_weight(form, shape, dtype=torch.bfloat16, padding=0):
     )
 
 
-def stored_bias(bias, form):
-    """Marlin keeps the bias in the order of a row's scale."""
-    if "marlin" not in form:
-        return bias
-    order = [2 * i + j for i in range(4) for j in (0, 1, 8, 9, 16, 17, 24, 25)]
-    return bias.view(-1, 32)[:, order].flatten()
-
-
 def matrix_cases():
     """Each format with each tile. The slow interpreter takes the tiles in turn."""
     for index, form in enumerate(ROW_FORMATS + TILED_FORMATS):
@@ -82,7 +74,7 @@ def test_the_matrix_body(form, tokens, tile):
     shape = rows, step + (192 if tiled else 160)
     weight = random_weight(form, shape, dtype, padding=0 if tiled else 16)
     x, bias = amid_nans(randn(tokens, shape[1], dtype=dtype), gap=8), randn(rows, dtype=dtype)
-    out = run_tile(replace(tile, prefetch=2), x, weight, stored_bias(bias, form))
+    out = run_tile(replace(tile, prefetch=2), x, weight, bias)
     assert_right(out, x, weight, bias)
 
 

@@ -73,6 +73,7 @@ def only(kernel_name, weight, patch):
     kernel = next((k for k in known if re.match(kernel_name, k.__name__, re.IGNORECASE)), None)
     if kernel is None or ("Machete" in kernel_name and not ON_NVIDIA):
         pytest.skip(f"no {kernel_name} here")
+    patch.setenv("VLLM_TEST_FORCE_FP8_MARLIN", "1")  # or it declines a GPU that has FP8
     with contextlib.ExitStack() as stack:
         for by_platform in lists:
             stack.enter_context(mock.patch.dict(by_platform, {current_platform._enum: [kernel]}))

@@ -235,7 +235,9 @@ def test_it_is_raced_against_the_stock_kernel(
 def test_lost_token_counts_keep_the_stock_graph(load, clock, vllm_config, monkeypatch, launches):
     monkeypatch.setattr(vllm_config.compilation_config, "cudagraph_mode", CUDAGraphMode.FULL)
     monkeypatch.setattr(vllm_config.compilation_config, "compile_ranges_endpoints", [8192])
-    monkeypatch.setattr(calibrate, "few_tiles", lambda *_: [Tile("matrix", 64, 4)])
+    monkeypatch.setattr(
+        calibrate, "few_tiles", lambda *_: [Tile("matrix", 64, 1, waves=4, split=4)]
+    )
     monkeypatch.setattr(calibrate, "SKINNY_STEPS", (1, 2, 3))
     monkeypatch.setattr(race, "_SAMPLE_ROWS", 8)
     monkeypatch.setattr(race.Race, "_is_right", lambda *_: True)
@@ -247,3 +249,15 @@ def test_lost_token_counts_keep_the_stock_graph(load, clock, vllm_config, monkey
     for tokens in 2, 3:
         layer(randn(tokens, 256))
     assert [launch.problem.tokens for launch in launches] == [2]
+
+
+def test_a_race_reads_marlins_bias_in_its_stored_order(load, clock, monkeypatch):
+    monkeypatch.setattr(
+        calibrate, "few_tiles", lambda *_: [Tile("matrix", 64, 4, waves=4, split=4)]
+    )
+    monkeypatch.setattr(calibrate, "SKINNY_STEPS", (1,))
+    monkeypatch.setattr(race, "_SAMPLE_ROWS", 64)
+    layer, *_ = load("gptq-g128", MARLIN)
+    take_over([layer])
+    assert not database_of(DEVICE).rejected
+    assert (1, True) in op.kinds[layer._rocm_skinny_kind].tiles
