@@ -47,13 +47,11 @@ def _neighbours(rule: Tile, problem: Problem, arch: Architecture) -> list[Tile]:
         rows = max(2, problem.tokens)
         return [Tile("wave", rows, unroll=2), Tile("wave", rows, unroll=1, chunk=16)]
     taller, more, fewer = replace(rule, rows=2 * rule.rows), 2 * rule.waves, max(1, rule.waves // 2)
-    if problem.quantisation:  # keep the loads in flight, which the registers limit
-        strands = rule.chunk > VECTOR_ELEMENTS
-        taller = (
-            replace(taller, chunk=rule.chunk // 2)
-            if strands
-            else replace(taller, unroll=max(1, rule.unroll // 2))
-        )
+    # A quantised tile has no registers for more loads in flight.
+    if problem.quantisation and rule.chunk > VECTOR_ELEMENTS:
+        taller = replace(taller, chunk=rule.chunk // 2)
+    elif problem.quantisation:
+        taller = replace(taller, unroll=max(1, rule.unroll // 2))
     return [
         taller,
         replace(taller, waves=fewer, split=fewer),

@@ -69,9 +69,8 @@ def shape_of(layer: Any) -> tuple[int, int]:
     """Of this rank's shard."""
     if isinstance(layer, VocabParallelEmbedding):
         return layer.num_embeddings_per_partition, layer.embedding_dim
-    return sum(layer.output_partition_sizes), getattr(
-        layer, "input_size_per_partition", layer.input_size
-    )
+    columns = getattr(layer, "input_size_per_partition", layer.input_size)
+    return sum(layer.output_partition_sizes), columns
 
 
 def _scales(layer: Any) -> Tensor:
@@ -84,10 +83,8 @@ def _bytes(
 ) -> PackedWeight:
     if codes.shape != shape or codes.stride(1) != 1 or shape[1] % 4:
         raise Unsupported("vLLM has padded or transposed the weight")
-    if codes.dtype not in (torch.int8, *FP8_DTYPES.values()) or scales.dtype not in (
-        dtype,
-        torch.float32,
-    ):
+    known = torch.int8, *FP8_DTYPES.values()
+    if codes.dtype not in known or scales.dtype not in (dtype, torch.float32):
         raise Unsupported(f"we do not read {codes.dtype} with scales of {scales.dtype}")
     return from_codes(codes, scales, dtype=dtype)
 
@@ -101,10 +98,8 @@ def _weight_only(
         raise Unsupported("its activations are reordered")
     if config.act_type != dtype:
         raise Unsupported(f"its 4-bit weights meet activations in {config.act_type}")
-    known = (
-        (4, 0) if config.zero_points else (4, INT4_ZERO),
-        (8, None if config.zero_points else 128),
-    )
+    # (bits, the zero point that all codes share)
+    known = [(4, 0)] if config.zero_points else [(4, INT4_ZERO), (8, 128)]
     if not kind.is_integer() or (kind.size_bits, kind.bias) not in known:
         raise Unsupported(f"we do not read {kind}" + " with zero points" * config.zero_points)
     group = group if 0 < group < shape[1] else 0

@@ -37,3 +37,24 @@ def build(layer_class, *sizes, dtype=torch.bfloat16, **options):
 def finish_loading(layer):
     layer.quant_method.process_weights_after_loading(layer)
     return layer
+
+
+def compile_for_range(layer, x, start, end):
+    """(the layer's output, the code of the graph that vLLM would compile for these token counts)"""
+    from functorch.compile import make_boxed_func
+    from torch._functorch.aot_autograd import aot_module_simplified
+    from vllm.compilation.passes.inductor_pass import pass_context
+    from vllm.config.utils import Range
+
+    graphs = []
+
+    def compiler(graph, _):
+        graphs.append(graph.code)
+        return make_boxed_func(graph)
+
+    def backend(graph, inputs):
+        with pass_context(Range(start, end)):
+            return aot_module_simplified(graph, inputs, compiler)
+
+    torch.compiler.reset()
+    return torch.compile(lambda x: layer(x)[0], fullgraph=True, backend=backend)(x), graphs[0]

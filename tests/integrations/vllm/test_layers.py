@@ -8,8 +8,6 @@ from unittest import mock
 import pytest
 import torch
 import vllm.model_executor.layers.linear as vllm_linear
-from functorch.compile import make_boxed_func
-from torch._functorch.aot_autograd import aot_module_simplified
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from vllm import envs
@@ -34,7 +32,7 @@ from vllm.platforms import current_platform
 from rocm_skinny.integrations.vllm import logger, op, register, settle
 from rocm_skinny.integrations.vllm.takeover import summarise, take_over
 from rocm_skinny.kernels.launcher import BuildError
-from tests.integrations.vllm.layers import build, finish_loading
+from tests.integrations.vllm.layers import build, compile_for_range, finish_loading
 from tests.support import DEVICE, amid_nans, assert_right, python, randn
 
 pytestmark = pytest.mark.usefixtures("vllm_config")
@@ -208,23 +206,12 @@ def test_our_token_counts_get_a_compile_range_of_their_own(before, after, vllm_c
 )
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_range_above_ours_compiles_to_the_stock_graph(start, end, matmul, mode):
-    layer, graphs = load(), []
-
-    def compiler(graph, _):
-        graphs.append(graph.code)
-        return make_boxed_func(graph)
-
-    def backend(graph, inputs):
-        with pass_context(Range(start, end)):
-            return aot_module_simplified(graph, inputs, compiler)
-
-    torch.compiler.reset()
-    x = randn(start, 64)
+    layer, x = load(), randn(start, 64)
     with mode():
-        out = torch.compile(lambda x: layer(x)[0], fullgraph=True, backend=backend)(x)
+        out, graph = compile_for_range(layer, x, start, end)
     assert_right(out, x, layer.weight.data, layer.bias)
-    assert matmul in graphs[0]
-    assert ("rocm_skinny" in graphs[0]) == (start == 1)
+    assert matmul in graph
+    assert ("rocm_skinny" in graph) == (start == 1)
 
 
 def test_the_compile_cache_key_follows_the_layers_taken(monkeypatch):

@@ -6,11 +6,7 @@ import weakref
 
 import pytest
 import torch
-from functorch.compile import make_boxed_func
-from torch._functorch.aot_autograd import aot_module_simplified
-from vllm.compilation.passes.inductor_pass import pass_context
 from vllm.config import CUDAGraphMode
-from vllm.config.utils import Range
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
@@ -20,6 +16,7 @@ from rocm_skinny.dispatch.database import database_of
 from rocm_skinny.integrations.vllm import op, stock_layouts
 from rocm_skinny.integrations.vllm.stock_layouts import kernel_of
 from rocm_skinny.integrations.vllm.takeover import summarise, take_over
+from tests.integrations.vllm.layers import compile_for_range
 from tests.integrations.vllm.quantised_layers import default_dtype, load_qkv, only
 from tests.support import DEVICE, assert_right, randn
 
@@ -97,25 +94,15 @@ def test_a_checkpoint_is_used_exactly_and_in_place(scheme, kernel, form, load, l
 @pytest.mark.parametrize(("scheme", "kernel"), [("gptq-g128", MARLIN), ("w8a8-fp8-dynamic", FP8)])
 @pytest.mark.parametrize(("start", "end"), [(1, 16), (17, 8192)])
 def test_a_range_compiles_to_our_op_or_the_stock_graph(scheme, kernel, start, end, load, launches):
-    (layer, weight, bias), graphs = load(scheme, kernel), []
+    layer, weight, bias = load(scheme, kernel)
     take_over([layer])
-
-    def compiler(graph, _):
-        graphs.append(graph.code)
-        return make_boxed_func(graph)
-
-    def backend(graph, inputs):
-        with pass_context(Range(start, end)):
-            return aot_module_simplified(graph, inputs, compiler)
-
-    torch.compiler.reset()
     x, before = randn(start, 256), len(launches)
     with torch.no_grad():
-        out = torch.compile(lambda x: layer(x)[0], fullgraph=True, backend=backend)(x)
+        out, graph = compile_for_range(layer, x, start, end)
     ours = start == 1
     assert len(launches) == before + ours
-    assert ("rocm_skinny" in graphs[0]) == ours
-    assert any(name in graphs[0] for name in ("addmm", "gemm", "scaled_mm")) != ours
+    assert ("rocm_skinny" in graph) == ours
+    assert any(name in graph for name in ("addmm", "gemm", "scaled_mm")) != ours
     if ours:
         assert_right(out, x, weight, bias)
     else:
