@@ -18,7 +18,7 @@ class Reference:
     def __init__(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> None:
         inputs = x.double()
         if isinstance(weight, PackedWeight):
-            weight, bias = weight.unpack(torch.float64), weight.bias_in_order(bias)
+            bias, weight = weight.bias_in_order(bias), weight.unpack(torch.float64)
         blocks = weight.split(max(1, _BLOCK_ELEMENTS // weight.shape[1]))
         exact = torch.cat([inputs @ block.double().T for block in blocks], -1)
         magnitude = torch.cat([inputs.abs() @ block.abs().double().T for block in blocks], -1)
