@@ -16,6 +16,8 @@ class Architecture:
     # The smallest side of a matrix-core operand; 0 without matrix cores.
     matrix_side: int = 16
     dependent_launch: bool = False
+    # The shared memory that one program may have, on the part with the least.
+    shared_kib: int = 64
     # The dtypes that have a packed dot2 instruction.
     dot2: tuple[str, ...] = ()
     # The last Triton release that can compile for it, if later ones cannot.
@@ -52,7 +54,7 @@ class Gpu:
         return None
 
 
-_AMPERE = Architecture("", "cuda", matrix_side=8)
+_AMPERE = Architecture("", "cuda", matrix_side=8, shared_kib=99)
 _HOPPER = replace(_AMPERE, dependent_launch=True)
 _RDNA2 = Architecture("", "hip", matrix_side=0, dot2=("float16",), last_triton=(3, 8))
 _RDNA3 = Architecture("", "hip", dot2=("float16", "bfloat16"))
@@ -61,13 +63,14 @@ _CDNA2 = Architecture("", "hip", lanes=64)
 _CDNA3 = replace(_CDNA2, dot2=("float16",))
 _CDNA4 = replace(_CDNA2, dot2=("float16", "bfloat16"))
 # The interpreter's cost is per operation, so it wants far wider programs than a GPU allows.
-_INTERPRETER = Architecture("", "interpreter", max_threads=2**15, matrix_side=8)
+_INTERPRETER = Architecture("", "interpreter", max_threads=2**15, matrix_side=8, shared_kib=2**10)
 
 ARCHITECTURES = {
     name: replace(family, name=name, usual_compute_units=compute_units, cache_mib=cache_mib)
     for family, members in [
         (_AMPERE, {"sm80": (108, 40), "sm86": (82, 6), "sm89": (128, 96)}),
-        (_HOPPER, {"sm90": (132, 60), "sm100": (148, 128), "sm120": (170, 128)}),
+        (replace(_HOPPER, shared_kib=227), {"sm90": (132, 60), "sm100": (148, 128)}),
+        (_HOPPER, {"sm120": (170, 128)}),
         (_RDNA2, {"gfx1030": (40, 128)}),
         (_RDNA3, {"gfx1100": (48, 96), "gfx1101": (30, 64), "gfx1102": (16, 32)}),
         (_RDNA3, {"gfx1103": (6, 2), "gfx1150": (8, 2), "gfx1151": (20, 32)}),

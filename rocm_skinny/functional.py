@@ -10,12 +10,14 @@ from torch.compiler import is_compiling
 
 from rocm_skinny import settings
 from rocm_skinny.calibration.calibrate import Layer, calibrate
-from rocm_skinny.calibration.rivals import torch_rival, torch_rival_to_race, unpacked_linear
+from rocm_skinny.calibration.rivals import torch_rival, torch_rival_to_race
 from rocm_skinny.dispatch.database import database_of
 from rocm_skinny.dispatch.operands import Unsupported, describe
 from rocm_skinny.dispatch.plan import Plan, expected_plan, refusal
 from rocm_skinny.dispatch.route import KERNEL_DTYPES, PLAIN_TENSORS, Router, Undecided, needs_torch
-from rocm_skinny.kernels.launcher import build_failure, gpu_of
+from rocm_skinny.dispatch.unpacking import unpacked_linear
+from rocm_skinny.kernels.format import DENSE
+from rocm_skinny.kernels.launcher import build_failure, capturing, gpu_of
 from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.kernels.problem import MAX_TOKENS, SKINNY_TOKENS, Problem
 from rocm_skinny.kernels.tile import Tile
@@ -36,20 +38,29 @@ _library = torch.library.Library("rocm_skinny", "FRAGMENT")
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, through a skinny kernel where that is measured to win."""
+    if isinstance(weight, PackedWeight):
+        return _packed_linear(x, weight, bias)
     if is_compiling():
-        if isinstance(weight, PackedWeight):
-            return _traced_packed(x, weight, bias)
         if _may_take_kernel(x, weight, bias):
             return torch.ops.rocm_skinny.linear(x, weight, bias)
     elif (out := router.try_kernel(x, weight, bias)) is not None:
         return out
-    elif isinstance(weight, PackedWeight):
-        return linear_in_parts(router, x, weight, bias)
     return F.linear(x, weight, bias)
+
+
+def _packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    if weight.format == DENSE:
+        return linear(x, weight.codes, bias)
+    if is_compiling():
+        return _traced_packed(x, weight, bias)
+    out = router.try_kernel(x, weight, bias)
+    return linear_in_parts(router, x, weight, bias) if out is None else out
 
 
 def explain(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Plan:
     """The plan that `linear` would follow for these operands, here and now. Runs nothing."""
+    if isinstance(weight, PackedWeight) and weight.format == DENSE:
+        return _explain(x, weight.codes, bias)
     if isinstance(weight, PackedWeight) and (parts := parts_of(x, weight, bias)):
         plans = [_explain(part, weight, bias) for part in parts]
         return next((plan for plan in plans if not plan.tile), plans[0])
@@ -60,18 +71,22 @@ def _explain(x: Tensor, weight: Weight, bias: Tensor | None) -> Plan:
     plan = _plan_or_problem(x, weight, bias)
     if isinstance(plan, Plan):
         return plan
-    if _capturing(x):
+    if capturing(x):
         return Plan(None, "not yet raced against the stock path, which cannot be done in a capture")
     expected = expected_plan(plan, database_of(x.device).gpu)
     return Plan(expected.tile, f"{expected.reason}; the first call will race it here")
 
 
-def raceable_problem(weight: Tensor, bias: Tensor | None) -> Problem | None:
+def raceable_problem(weight: Weight, bias: Tensor | None) -> Problem | None:
     """A layer's problem at one token, if a kernel could take it and a race can run now."""
-    if type(weight) not in PLAIN_TENSORS or weight.layout != torch.strided or weight.dim() != 2:
+    if isinstance(weight, PackedWeight):
+        x = weight.codes.new_empty(1, weight.shape[1], dtype=weight.dtype)
+    elif type(weight) in PLAIN_TENSORS and weight.layout == torch.strided and weight.dim() == 2:
+        x = weight[:1]
+    else:
         return None
-    problem = _problem(weight[:1], weight, bias)
-    return None if isinstance(problem, str) or _capturing(weight) else problem
+    problem = _problem(x, weight, bias)
+    return None if isinstance(problem, str) or capturing(x) else problem
 
 
 def _problem(x: Tensor, weight: Weight, bias: Tensor | None) -> Problem | str:
@@ -111,22 +126,13 @@ def _choose(x: Tensor, weight: Weight, bias: Tensor | None) -> Tile | None:
     global _first_call_races
     plan = _plan_or_problem(x, weight, bias)
     if isinstance(plan, Problem):
-        if _capturing(x):
+        if capturing(x):
             raise Undecided
         own = weight.detach() if isinstance(weight, Tensor) else weight
         calibrate([Layer([own], [plan], torch_rival_to_race(plan))], show_progress=False)
         _first_call_races += 1
         plan = _plan_or_problem(x, weight, bias)
     return plan.tile if isinstance(plan, Plan) else None
-
-
-def _capturing(x: Tensor) -> bool:
-    if not x.is_cuda:
-        return False
-    # A race synchronises, which would also break a capture on the current device.
-    elsewhere = torch.cuda.is_current_stream_capturing()
-    with torch.cuda.device(x.device):
-        return elsewhere or torch.cuda.is_current_stream_capturing()
 
 
 router = Router(_choose)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from rocm_skinny.calibration.rivals import unpacked_linear
 from rocm_skinny.dispatch.route import PLAIN_TENSORS, Router, needs_torch
+from rocm_skinny.dispatch.unpacking import unpacked_linear
+from rocm_skinny.kernels.format import PACKED12
 from rocm_skinny.kernels.packed import PackedWeight
 from rocm_skinny.kernels.problem import SKINNY_TOKENS
 
@@ -19,7 +20,8 @@ def parts_of(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> tuple[Tens
         return ()
     if x.dim() == 0 or not 0 < x.numel() <= _MOST_TOKENS * x.shape[-1]:
         return ()
-    return x.clone(memory_format=torch.contiguous_format).view(-1, x.shape[-1]).split(SKINNY_TOKENS)
+    rows = x.clone(memory_format=torch.contiguous_format).view(-1, x.shape[-1])
+    return rows.split(_MOST_TOKENS if weight.format == PACKED12 else SKINNY_TOKENS)
 
 
 def linear_in_parts(router: Router, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:

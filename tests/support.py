@@ -53,6 +53,10 @@ def assert_right(out, x, weight, bias=None):
     assert error_ratio(out, x, weight, bias) <= 1
 
 
+def same_bits(a, b):
+    return a.dtype == b.dtype and torch.equal(a.view(torch.int16), b.view(torch.int16))
+
+
 @contextlib.contextmanager
 def kernels_run():
     """Gives a list that ends up with our kernels that the GPU ran, in graph replays too."""

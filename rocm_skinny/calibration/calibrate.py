@@ -15,7 +15,14 @@ from rocm_skinny.calibration.scratch import Scratch, copies_to_fill
 from rocm_skinny.calibration.timer import Timer, flush_bytes
 from rocm_skinny.dispatch.database import Database, database_of
 from rocm_skinny.dispatch.plan import Plan, measured_plan, refusal
-from rocm_skinny.dispatch.table import SKINNY_STEPS, WIDE_STEPS, Entry, problems_to_measure
+from rocm_skinny.dispatch.table import (
+    SKINNY_STEPS,
+    WIDE_STEPS,
+    Entry,
+    problems_to_measure,
+    steps_of,
+)
+from rocm_skinny.kernels.format import PACKED12
 from rocm_skinny.kernels.launcher import build_failure, prepare
 from rocm_skinny.kernels.packed import Weight
 from rocm_skinny.kernels.problem import Problem
@@ -46,6 +53,8 @@ class Layer:
 
 def load_problems(problem: Problem, device: torch.device) -> list[Problem]:
     """A layer's problems: all the skinny ones, and the wider ones that a sweep has won."""
+    if problem.format == PACKED12:
+        return [replace(problem, tokens=tokens) for tokens in steps_of(PACKED12)]
     database = database_of(device)
 
     def has_won(wide: Problem) -> bool:
@@ -166,7 +175,7 @@ def _race_layer(
     track = Track(weights, scratch, timer, database)
     for problem, some in tiles.items():
         race = Race(track, problem)
-        if outcome := race.fastest(some, finalists=2, in_graphs="spaced" in rival.modes):
+        if outcome := race.fastest(some, finalists=2, modes=rival.modes):
             times = race.duels(outcome.best, rival)
             entry = Entry(problem, rival.name, outcome.best, times, database.has_swept(problem))
             if is_conclusive(entry):

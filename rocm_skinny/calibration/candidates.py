@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+from collections.abc import Iterable
 from dataclasses import replace
 
 from rocm_skinny.arch import Architecture
 from rocm_skinny.dispatch.database import Database
 from rocm_skinny.dispatch.rules import rule_tile
-from rocm_skinny.kernels.problem import VECTOR_ELEMENTS, Problem
+from rocm_skinny.kernels.format import PACKED12
+from rocm_skinny.kernels.problem import SKINNY_TOKENS, VECTOR_ELEMENTS, Problem
 from rocm_skinny.kernels.tile import CHUNKS, WAVE_MAX_TOKENS, Tile, fits
 
 # On an H100, the best of this many comes within 1% of a full sweep.
@@ -24,6 +26,12 @@ _MATRIX_UNROLLS = 1, 2, 4, 8
 _MATRIX_WAVES = 1, 2, 4, 8, 16
 # Of 16 bytes, in a lane. Fewer leave memory idle, and more do not fit the registers.
 _WEIGHT_LOADS_IN_FLIGHT = range(2, 11)
+# (rows, unroll, chunk) of the wide body, where a wave takes 16 rows. On NVIDIA, memory prefers
+# whole lines, which an unroll of 4 loads, but two programs to an SM hide more latency.
+_WIDE_GRID = (
+    *itertools.product((16, 32, 64, 128), (4,), (32, 64)),
+    *itertools.product((64, 128), (2,), (32, 64, 128)),
+)
 
 
 def few_tiles(problem: Problem, database: Database) -> list[Tile]:
@@ -42,7 +50,14 @@ def few_tiles(problem: Problem, database: Database) -> list[Tile]:
 
 
 def _neighbours(rule: Tile, problem: Problem, arch: Architecture) -> list[Tile]:
+    if rule.body == "wide":
+        if problem.tokens > 64:
+            return _wide_tiles([(64, 2, 64), (64, 2, 128), (128, 2, 128), (128, rule.unroll, 64)])
+        sizes = (32, 32), (64, 32), (128, rule.chunk)
+        return _wide_tiles((rows, rule.unroll, chunk) for rows, chunk in sizes)
     if rule.body == "wave" and arch.backend == "hip":
+        if problem.format == PACKED12:
+            return [Tile("wave", 1, unroll=2), Tile("wave", 3 if problem.tokens > 2 else 1, 1)]
         # x comes through the cache, not LDS. With as many rows as tokens, it is the lesser traffic.
         rows = max(2, problem.tokens)
         return [Tile("wave", rows, unroll=2), Tile("wave", rows, unroll=1, chunk=16)]
@@ -58,6 +73,12 @@ def _neighbours(rule: Tile, problem: Problem, arch: Architecture) -> list[Tile]:
         replace(taller, waves=more, split=more),
         replace(rule, waves=more, split=more),
         replace(rule, unroll=min(2 * rule.unroll, _UNROLLS[-1])),
+    ]
+
+
+def _wide_tiles(sizes: Iterable[tuple[int, ...]]) -> list[Tile]:
+    return [
+        Tile("wide", rows, unroll, chunk, rows // 16, rows // 16) for rows, unroll, chunk in sizes
     ]
 
 
@@ -83,6 +104,9 @@ def _grid(tokens: int, vectorised: bool, form: str, arch: Architecture) -> list[
             _MATRIX_ROWS, _MATRIX_UNROLLS, chunks, _MATRIX_WAVES
         )
     ]
+    if form == PACKED12:
+        tiles += _wide_tiles(_WIDE_GRID)
+        return [t for t in tiles if fits(t, problem, arch) and _suits_packed12(t, problem, arch)]
     return [
         tile
         for tile in tiles
@@ -96,6 +120,17 @@ def _grid(tokens: int, vectorised: bool, form: str, arch: Architecture) -> list[
 
 def _suits_dense(tile: Tile) -> bool:
     return tile.rows < _MATRIX_ROWS[-1] and tile.unroll < _MATRIX_UNROLLS[-1]
+
+
+def _suits_packed12(tile: Tile, problem: Problem, arch: Architecture) -> bool:
+    tokens, loads = problem.tokens, tile.loads_in_flight(problem, arch)
+    if tile.body == "wide":
+        return tokens > SKINNY_TOKENS and tokens // 4 <= tile.chunk <= tokens
+    if tile.body == "wave":  # on NVIDIA, widening each value limits it to few tokens
+        suits = arch.backend != "cuda" or tokens <= min(2, tile.rows)
+        return suits and loads <= 12 and tile.chunk == VECTOR_ELEMENTS
+    small = loads <= (6 if tokens <= SKINNY_TOKENS else 12) and tile.unroll == 1
+    return small and tokens <= min(32, 2 * tile.rows) and not _wastes_matrix_cores(tile, tokens)
 
 
 def _suits_codes(tile: Tile, arch: Architecture) -> bool:

@@ -1,7 +1,7 @@
 """Where the tiles of one layer are checked and timed."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -15,7 +15,7 @@ from rocm_skinny.dispatch.database import Database
 from rocm_skinny.dispatch.operands import describe
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.dispatch.table import GRAPH_TIMES, Duel, Mode
-from rocm_skinny.kernels.format import DENSE, format_of
+from rocm_skinny.kernels.format import DENSE, PACKED12, format_of
 from rocm_skinny.kernels.launcher import Launch, build_failure, spills
 from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.kernels.problem import VECTOR_ELEMENTS, Problem
@@ -56,10 +56,10 @@ class Track:
         self.weights, self.scratch, self.timer, self.database = weights, scratch, timer, database
         # An odd count of rows leaves every tile a ragged last program.
         rows = min(len(weights[0]), min(_SAMPLE_ROWS, _SAMPLE_BYTES // row_bytes(weights[0])) | 1)
-        if isinstance(weights[0], PackedWeight):
+        if isinstance(weights[0], PackedWeight) and weights[0].format != PACKED12:
             unit = format_of(weights[0].format).multiples[0]
             rows = max(unit, rows // unit * unit)
-        self.sample = scratch.like(weights[0], rows)
+        self.sample = scratch.sample(weights[0], rows)
         self.proven: set[Variant] = set()
 
 
@@ -89,8 +89,10 @@ class Race:
         host_bias = None if sample_bias is None else sample_bias.cpu()
         self._reference = Reference(self.x.cpu(), track.sample.to("cpu"), host_bias)
 
-    def fastest(self, tiles: Iterable[Tile], finalists: int, in_graphs: bool) -> Outcome | None:
-        """The best few go on to a final, whose rounds grow with them. None if no tile is usable."""
+    def fastest(
+        self, tiles: Iterable[Tile], finalists: int, modes: Collection[Mode]
+    ) -> Outcome | None:
+        """The best few go on to a final, in the graphs among `modes`. None if no tile is usable."""
         if not (tiles := [tile for tile in tiles if self.admits(tile)]):
             return None
         budgets = self._prefetch_budgets()
@@ -99,11 +101,16 @@ class Race:
         timings = self._track.timer.race(arms, copies, "mixed", _HEAT_ROUNDS)
         heats = {tile: timing.us for tile, timing in zip(tiles, timings, strict=True)}
         leaders = sorted(heats, key=heats.__getitem__)[:finalists]
-        if not in_graphs:  # a queue's gaps between kernels flatter a long prefetch
+        graphs = [mode for mode in GRAPH_TIMES if mode in modes]
+        if not graphs:  # a queue's gaps between kernels flatter a long prefetch
             budgets = budgets[:2]
-        final = [replace(tile, prefetch=budget) for tile in leaders for budget in budgets]
-        modes: Sequence[Mode | Literal["mixed"]] = GRAPH_TIMES if in_graphs else ["mixed"]
-        times = self.mean_times([self.arm(tile) for tile in final], modes, finalists + 1)
+        final = [
+            replace(tile, prefetch=budget)
+            for tile in leaders
+            for budget in budgets[: 1 if tile.body == "wide" else None]
+        ]
+        arms = [self.arm(tile) for tile in final]
+        times = self.mean_times(arms, graphs or ["mixed"], rounds=finalists + 1)
         ranked = (tile for _, tile in sorted(zip(times, final, strict=True)))
         best = next((tile for tile in ranked if self._is_right(tile)), None)
         return Outcome(best, heats) if best else None

@@ -15,7 +15,8 @@ from tqdm import TMonitor
 
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.dispatch.table import Mode
-from rocm_skinny.kernels.packed import PackedWeight
+from rocm_skinny.dispatch.unpacking import unpacked_linear
+from rocm_skinny.kernels.format import DENSE
 from rocm_skinny.kernels.problem import Problem
 
 # A layer that Python calls has to hold its own on the GPU and on the host.
@@ -42,13 +43,8 @@ class Rival:
     most_copies: int | None = None
 
 
-def unpacked_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    """torch has no kernel for a packed weight, so its stock path unpacks it."""
-    return F.linear(x, weight.unpack(), weight.bias_in_order(bias))
-
-
 def torch_rival(problem: Problem | None = None, modes: tuple[Mode, ...] = EAGER_MODES) -> Rival:
-    if problem and problem.quantisation:
+    if problem and problem.format != DENSE:
         return Rival("unpack", modes, unpacked_linear, most_copies=2)
     return Rival(active_library(), modes)
 

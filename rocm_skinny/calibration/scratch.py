@@ -8,11 +8,13 @@ import psutil
 import torch
 from torch import Tensor
 
-from rocm_skinny.kernels.format import format_of
-from rocm_skinny.kernels.packed import FP8_DTYPES, PackedWeight, Weight, dtype_name
+from rocm_skinny.kernels.format import PACKED12, format_of
+from rocm_skinny.kernels.packed import FP8_DTYPES, PackedWeight, Weight, dtype_name, pack_losslessly
 from rocm_skinny.kernels.problem import Problem
 
 _ALIGNMENT_BYTES = 256
+# Enough to take the wide body several rounds.
+_ROWS_WITH_OUTLIERS = 100
 
 
 def free_bytes(device: torch.device) -> int:
@@ -45,6 +47,8 @@ class Scratch:
 
     def packed(self, problem: Problem) -> PackedWeight:
         """A random quantised weight. Its scales differ threefold, so that a wrong one shows."""
+        if problem.format == PACKED12:
+            return pack_losslessly(self.random(*problem.shape, torch.bfloat16))
         form, (rows, columns), random = format_of(problem.format), problem.shape, self._generator
         stride = problem.row_bytes + problem.padding
         codes = self._empty(rows * stride, torch.uint8).random_(generator=random)
@@ -68,6 +72,15 @@ class Scratch:
             zeros = zeros.mul_(-scales) if form.zeros == "scaledzeros" else zeros
         codes = codes.view(rows, stride)[:, : problem.row_bytes]
         return PackedWeight(codes, scales, zeros, problem.format, problem.shape, dtype)
+
+    def sample(self, weight: Weight, rows: int) -> Weight:
+        """For checking results. Normal weights have only tiny escapes, which no result shows."""
+        if not (isinstance(weight, PackedWeight) and weight.format == PACKED12):
+            return self.like(weight, rows)
+        dense = self.random(rows, weight.shape[1], weight.dtype)
+        for row in range(min(rows // 2, _ROWS_WITH_OUTLIERS)):
+            dense[row, row * 977 % dense.shape[1]] = (-1) ** row * 2.0**17
+        return pack_losslessly(dense)
 
     def like(self, weight: Weight, rows: int) -> Weight:
         """Random rows with the weight's stride and alignment."""

@@ -15,7 +15,7 @@ import typer
 from rocm_skinny import settings
 from rocm_skinny.dispatch.table import read_named_table
 from rocm_skinny.files import FileError
-from rocm_skinny.kernels.format import DENSE, format_of
+from rocm_skinny.kernels.format import DENSE, PACKED12, format_of
 from rocm_skinny.kernels.problem import ELEMENT_BYTES, MAX_FEATURES, Problem
 from rocm_skinny.tuning.cases import DEFAULT_SETS, MODELS, SHAPE_SETS
 from rocm_skinny.tuning.checkpoint import read_workloads
@@ -119,8 +119,8 @@ def parse_shape(text: str) -> Shape:
 
 
 def parse_format(text: str) -> str:
-    if (label := text.strip().lower()) == DENSE:
-        return DENSE
+    if (label := text.strip().lower()) in (DENSE, PACKED12):
+        return label
     try:
         return format_of(label).label
     except ValueError as error:

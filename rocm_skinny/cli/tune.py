@@ -10,9 +10,8 @@ from rocm_skinny.cli import inputs
 from rocm_skinny.cli.inputs import Dtype, Models, Ranks, Shapes, WeightFormat
 from rocm_skinny.cli.tables import print_libraries, print_table
 from rocm_skinny.dispatch.plan import refusal
-from rocm_skinny.dispatch.table import GRAPH_TIMES, STEPS, Entry, problems_to_measure
+from rocm_skinny.dispatch.table import GRAPH_TIMES, Entry, problems_to_measure, steps_of
 from rocm_skinny.kernels.format import DENSE
-from rocm_skinny.kernels.problem import MAX_TOKENS
 from rocm_skinny.kernels.tile import WAVE_MAX_TOKENS
 from rocm_skinny.settings import TABLE
 from rocm_skinny.tuning import summary
@@ -27,7 +26,7 @@ def tune(
     shape: Shapes = None,
     tensor_parallel: Ranks = 1,
     tokens: Annotated[
-        list[str] | None, typer.Option(help="Token counts.", show_default=f"1 to {MAX_TOKENS}")
+        list[str] | None, typer.Option(help="Token counts.", show_default="all that a kernel takes")
     ] = None,
     dtype: Dtype = Dtype.bfloat16,
     form: WeightFormat = DENSE,
@@ -43,12 +42,12 @@ def tune(
     ] = None,
 ) -> None:
     """Sweep every tile, use the winners from now on, and write a file that you can contribute."""
-    counts = list(STEPS)
+    form = inputs.parse_format(form)
+    counts = list(steps_of(form))
     if tokens:
-        counts = inputs.parse_numbers(tokens, "--tokens", range(1, MAX_TOKENS + 1))
+        counts = inputs.parse_numbers(tokens, "--tokens", range(1, counts[-1] + 1))
     names = [*(models or []), *(model or [])]
     workloads = inputs.parse_workloads(names, shape or [], tensor_parallel)
-    form = inputs.parse_format(form)
     problems = problems_to_measure(
         inputs.problems_of(workloads, counts, dtype, padding or ["0"], form)
     )

@@ -47,7 +47,7 @@ def lenders(entries: Iterable[Entry], problem: Problem, arch: Architecture) -> l
 
 def _kind(problem: Problem) -> tuple[object, ...]:
     form = problem.quantisation
-    return problem.tokens, problem.vectorised, form and form.family
+    return problem.tokens, problem.vectorised, form.family if form else problem.format
 
 
 def _shares(entry: Entry) -> tuple[dict[str, float], float]:

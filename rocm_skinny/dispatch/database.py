@@ -30,7 +30,7 @@ from rocm_skinny.dispatch.table import (
 )
 from rocm_skinny.kernels import KERNEL_VERSION
 from rocm_skinny.kernels.launcher import gpu_of
-from rocm_skinny.kernels.problem import SKINNY_TOKENS, Problem
+from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import Tile
 
 logger = logging.getLogger("rocm_skinny")
@@ -69,7 +69,7 @@ class Database:
         if len(entries) == len(ends):
             plans = [measured_plan(entry, modes, self.stamp.gpu) for entry in entries]
             return next((plan for plan in plans if not plan.tile), plans[0])
-        if problem.tokens > SKINNY_TOKENS:
+        if not problem.is_always_raced:
             return unraced_wide_plan(problem)
         return self.setbacks.get((ends[0], rival))
 

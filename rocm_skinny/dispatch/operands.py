@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rocm_skinny.kernels.format import format_of
+from rocm_skinny.kernels.format import MOST_ESCAPES, PACKED12, format_of
 from rocm_skinny.kernels.launcher import Strides
 from rocm_skinny.kernels.packed import PackedWeight, Weight, dtype_name, span
 from rocm_skinny.kernels.problem import VECTOR_BYTES, Problem
@@ -49,11 +49,25 @@ def describe(x: Tensor, weight: Weight, bias: Tensor | None) -> tuple[Problem, S
         padding=strides.weight - rows.shape[1] if out_features > 1 else 0,
     )
     if isinstance(weight, PackedWeight):
-        return replace(problem, format=weight.format), _packed_strides(weight, strides)
+        of_format = _packed12_strides if weight.format == PACKED12 else _quantised_strides
+        return replace(problem, format=weight.format), of_format(weight, strides)
     return problem, strides
 
 
-def _packed_strides(weight: PackedWeight, strides: Strides) -> Strides:
+def _packed12_strides(weight: PackedWeight, strides: Strides) -> Strides:
+    (rows, columns), planes, table = weight.shape, weight.codes, weight.scales
+    if not (
+        (planes.shape, planes.dtype) == ((rows, columns // 2 * 3), torch.uint8)
+        and (table.shape[:-1], table.dtype) == ((rows,), torch.int32)
+        and 0 < table.shape[1] <= 1 + MOST_ESCAPES
+        and all(t.is_contiguous() and t.data_ptr() % VECTOR_BYTES == 0 for t in weight.tensors)
+        and table.numel() <= _MAX_STRIDE
+    ):
+        raise Unsupported(f"its tensors are not those of a {PACKED12} weight")
+    return strides._replace(weight=planes.shape[1] // 2)
+
+
+def _quantised_strides(weight: PackedWeight, strides: Strides) -> Strides:
     """A kernel trusts a packed weight's tensors to fit each other, so this checks that they do."""
     form, (rows, columns), scales = format_of(weight.format), weight.shape, weight.scales
     table = form.scale_rows(rows), form.groups(columns)

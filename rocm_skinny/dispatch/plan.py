@@ -11,6 +11,7 @@ from rocm_skinny.dispatch.borrow import lenders
 from rocm_skinny.dispatch.rules import rule_tile
 from rocm_skinny.dispatch.table import Entry, Mode, Table, measured_as, read_table
 from rocm_skinny.kernels import KERNEL_VERSION
+from rocm_skinny.kernels.format import DENSE, PACKED12, StaysDense, check_packable
 from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, SKINNY_TOKENS, Problem
 from rocm_skinny.kernels.tile import Tile
 
@@ -25,7 +26,7 @@ class Plan:
     reason: str
 
     @property
-    def kernel(self) -> Literal["wave", "matrix", "stock"]:
+    def kernel(self) -> Literal["wave", "matrix", "wide", "stock"]:
         return "stock" if self.tile is None else self.tile.body
 
 
@@ -42,8 +43,15 @@ def refusal(problem: Problem, gpu: Gpu) -> str | None:
     if form := problem.quantisation:
         if any(side % unit for side, unit in zip(problem.shape, form.multiples, strict=True)):
             return "the kernels take {} in multiples of {}x{}".format(form.label, *form.multiples)
-        if not problem.vectorised:
-            return "a quantised weight's rows and x's have to start on 16-byte boundaries"
+    elif problem.format == PACKED12:
+        try:
+            check_packable(problem.shape, problem.dtype)
+        except StaysDense as reason:
+            return str(reason)
+        if problem.padding:
+            return f"the rows of {PACKED12} are never padded"
+    if problem.format != DENSE and not problem.vectorised:
+        return "a packed weight's rows and x's have to start on 16-byte boundaries"
     if rule_tile(problem, gpu) is None:
         return f"{gpu.arch_name} has no kernel for {problem.tokens} tokens"
     return None
@@ -57,7 +65,7 @@ def expected_plan(problem: Problem, gpu: Gpu) -> Plan:
     lender = next(iter(lenders(entries, problem, gpu.arch)), None)
     if lender and lender.problem.weight == problem.weight:
         return measured_plan(lender, lender.times.keys() - {"eager"}, gpu.arch_name)
-    if problem.tokens > SKINNY_TOKENS:
+    if not problem.is_always_raced:
         return unraced_wide_plan(problem)
     if lender:
         shape = "{}x{}".format(*lender.problem.shape)

@@ -10,7 +10,7 @@ from torch import Tensor
 from rocm_skinny.dispatch.operands import describe
 from rocm_skinny.kernels.launcher import BuildError, Launch
 from rocm_skinny.kernels.packed import PackedWeight, Weight, metadata
-from rocm_skinny.kernels.problem import DTYPES, MAX_TOKENS, VECTOR_BYTES
+from rocm_skinny.kernels.problem import DTYPES, MAX_PACKED12_TOKENS, MAX_TOKENS, VECTOR_BYTES
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.torch_internals import (
     any_autocast,
@@ -116,7 +116,7 @@ class Router:
         if needs_torch(x, weight, bias) or operators_intercepted():
             return None
         try:
-            if x.numel() > self.most_tokens * x.shape[-1]:
+            if x.numel() > MAX_PACKED12_TOKENS * x.shape[-1]:
                 return None
             key = weight.metadata, metadata(x), None if bias is None else metadata(bias)
         except (IndexError, RuntimeError):

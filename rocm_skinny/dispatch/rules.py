@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rocm_skinny.arch import Architecture, Gpu
-from rocm_skinny.kernels.format import Format
+from rocm_skinny.kernels.format import PACKED12, Format
 from rocm_skinny.kernels.problem import ELEMENT_BYTES, SKINNY_TOKENS, VECTOR_ELEMENTS, Problem
 from rocm_skinny.kernels.tile import WAVE_MAX_TOKENS, Tile, fits
 
@@ -15,6 +15,8 @@ def rule_tile(problem: Problem, gpu: Gpu) -> Tile | None:
         return None
     if form := problem.quantisation:
         return _quantised_tile(problem, form, gpu, arch)
+    if problem.format == PACKED12:
+        return _packed12_tile(problem, arch)
     if arch.backend == "interpreter":
         return _interpreter_tile(problem, arch)
     if problem.tokens > SKINNY_TOKENS:
@@ -120,6 +122,30 @@ def _nvidia_rows_and_lane_bytes(problem: Problem, form: Format, gpu: Gpu) -> tup
     if form.group and form.zeros and not form.layout.tiled and problem.tokens > 8:
         return 16, 32
     return rows, 64
+
+
+def _packed12_tile(problem: Problem, arch: Architecture) -> Tile | None:
+    """One run is three loads of the weight and four of x, so nothing is unrolled."""
+    tokens, nvidia = problem.tokens, arch.backend == "cuda"
+    if arch.backend == "interpreter":
+        if tokens > SKINNY_TOKENS:
+            return Tile("wide", rows=256, unroll=4, chunk=128, waves=8, split=8)
+        return replace(_interpreter_tile(problem, arch), unroll=1)
+    if not nvidia and tokens <= WAVE_MAX_TOKENS:
+        return Tile("wave", rows=2, unroll=1)
+    if not arch.matrix_side:
+        return None
+    if tokens > SKINNY_TOKENS:
+        chunk = 32 if tokens <= 32 else 64
+        return Tile("wide", rows=64, unroll=4 if nvidia else 2, chunk=chunk, waves=4, split=4)
+    if nvidia and tokens == 1:
+        tile = Tile("wave", rows=1, unroll=1)
+    elif tokens <= 8:
+        tile = Tile("matrix", rows=4 if nvidia and tokens <= 4 else 8, unroll=1, chunk=16)
+    else:
+        tile = Tile("matrix", rows=16, unroll=1)
+    waves = _waves_to_cover(problem, tile.step(problem, arch), most=4)
+    return replace(tile, waves=waves, split=waves)
 
 
 def _interpreter_tile(problem: Problem, arch: Architecture) -> Tile:

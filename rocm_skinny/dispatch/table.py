@@ -12,8 +12,8 @@ from rocm_skinny import settings
 from rocm_skinny.arch import ARCHITECTURES
 from rocm_skinny.files import FileError, convert, read_json
 from rocm_skinny.kernels import KERNEL_VERSION
-from rocm_skinny.kernels.format import is_format
-from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, SKINNY_TOKENS, Problem
+from rocm_skinny.kernels.format import PACKED12, is_format
+from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, Problem
 from rocm_skinny.kernels.tile import Tile, TileError, check_tile
 
 # How a call was timed; see the timer.
@@ -23,7 +23,8 @@ GRAPH_TIMES: tuple[Mode, ...] = "chained", "spaced"
 SKINNY_STEPS = 1, 2, 3, 4, 5, 8, 16
 # Both ends of the ranges that share a binary.
 WIDE_STEPS = 17, 32, 33, 64
-STEPS = SKINNY_STEPS + WIDE_STEPS
+# Unpacking costs the same for fewer tokens, so only the upper ends.
+PACKED12_STEPS = 32, 64, 128, 256
 _HEATS_KEPT = 16
 
 Microseconds = Annotated[float, Meta(gt=0, le=1e12)]
@@ -146,9 +147,13 @@ class Table(Record, frozen=True):
         )
 
 
+def steps_of(form: str) -> tuple[int, ...]:
+    return SKINNY_STEPS + (PACKED12_STEPS if form == PACKED12 else WIDE_STEPS)
+
+
 def measured_as(problem: Problem) -> Problem:
     """The problem whose entry gives this one its tile."""
-    tokens = min(step for step in STEPS if step >= problem.tokens)
+    tokens = min(step for step in steps_of(problem.format) if step >= problem.tokens)
     return dataclasses.replace(problem, tokens=tokens, rows_aligned=problem.vectorised)
 
 
@@ -157,9 +162,10 @@ def problems_to_measure(problems: Iterable[Problem]) -> list[Problem]:
     needed = []
     for problem in problems:
         needed.append(step := measured_as(problem))
-        if SKINNY_TOKENS < problem.tokens < step.tokens:
+        if not problem.is_always_raced and problem.tokens < step.tokens:
             # Over so wide a range the library's time grows, so both ends have to be wins.
-            needed.append(dataclasses.replace(step, tokens=STEPS[STEPS.index(step.tokens) - 1]))
+            lower = WIDE_STEPS[WIDE_STEPS.index(step.tokens) - 1]
+            needed.append(dataclasses.replace(step, tokens=lower))
     return list(dict.fromkeys(needed))
 
 
@@ -179,7 +185,7 @@ def read_table(path: Path) -> Table:
             if unknown := fields["entries"][index][part].keys() - vars(getattr(entry, part)):
                 raise FileError(path, f"unknown field {min(unknown)!r} - {at}.{part}`")
         for field, valid in {
-            "tokens": problem.tokens in STEPS,
+            "tokens": problem.tokens in steps_of(problem.format),
             "out_features": 0 < problem.out_features <= MAX_FEATURES,
             "in_features": 0 < problem.in_features <= MAX_FEATURES,
             "dtype": problem.dtype in DTYPES,

@@ -12,8 +12,6 @@ import triton.language as tl
 from triton.language import core
 
 LIBRARIES = {"skinny": str(Path(__file__).with_name("amd.ll"))}
-# LLVM would load all of a step's x at once, and halve the waves that fit on the GPU.
-X_LOADS_IN_FLIGHT = tl.constexpr(10)
 
 
 @core.extern

@@ -11,14 +11,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from rocm_skinny.kernels import amd
-from rocm_skinny.kernels.format import DENSE, format_of
+from rocm_skinny.kernels.format import DENSE, PACKED12, format_of
 from rocm_skinny.kernels.matrix import skinny_matrix
-from rocm_skinny.kernels.problem import VECTOR_BYTES, VECTOR_ELEMENTS
+from rocm_skinny.kernels.problem import SKINNY_TOKENS, VECTOR_BYTES, VECTOR_ELEMENTS
 from rocm_skinny.kernels.reading import reading_of
 from rocm_skinny.kernels.variant import Variant
 from rocm_skinny.kernels.wave import skinny_wave
+from rocm_skinny.kernels.wide import skinny_wide
 
-BODIES = {"wave": skinny_wave, "matrix": skinny_matrix}
+BODIES = {"wave": skinny_wave, "matrix": skinny_matrix, "wide": skinny_wide}
 # Triton settled this from TRITON_INTERPRET when it decorated the kernels.
 INTERPRETED = not isinstance(skinny_wave, triton.JITFunction)
 if not INTERPRETED:
@@ -31,8 +32,8 @@ _NVIDIA_REGISTER_FILE = 65536
 @functools.cache
 def constants(variant: Variant) -> Any:
     """A kernel's `V`: the variant's fields, and `reading` for a quantised weight."""
-    reading = None if variant.format == DENSE else reading_of(variant)
-    return _Constants(variant, reading=reading)
+    reading = reading_of(variant) if variant.quantised else None
+    return _Constants(variant, reading=reading, packed12=variant.format == PACKED12)
 
 
 class _Constants:
@@ -62,6 +63,8 @@ def build(variant: Variant) -> CompiledKernel:
         multiples |= dict.fromkeys(["in_features", "x_stride", "weight_stride"], VECTOR_ELEMENTS)
     if variant.format == DENSE:
         fixed["scaling"] = None
+    elif variant.format == PACKED12:
+        signature["scaling"] = ("*i32", "i32")
     else:
         form = format_of(variant.format)
         scales = "*fp32" if form.f32_scales else pointer
@@ -84,7 +87,11 @@ def build(variant: Variant) -> CompiledKernel:
 
 def _options(variant: Variant) -> dict[str, Any]:
     waves = variant.teams * variant.split
-    options: dict[str, Any] = {"num_warps": waves, "num_stages": 1, "enable_fp_fusion": True}
+    options: dict[str, Any] = {
+        "num_warps": waves,
+        "num_stages": variant.stages,
+        "enable_fp_fusion": True,
+    }
     if variant.backend == "cuda":
         # Without a register budget, ptxas saves registers by keeping few loads in flight.
         options["maxnreg"] = min(
@@ -97,11 +104,18 @@ def _options(variant: Variant) -> dict[str, Any]:
 
 
 def _registers(variant: Variant) -> int:
-    """A small quantised tile fits in 80, which lets three programs of eight waves share an SM."""
-    if variant.format == DENSE or variant.body == "wave":
+    """Fewer for a tile that is known to fit them, so that more of its programs share an SM."""
+    strands, slots = variant.rows * variant.vectors, variant.token_slots * variant.vectors
+    if variant.format == PACKED12:
+        if variant.token_slots > SKINNY_TOKENS:
+            return 255
+        if variant.body == "wave":
+            return 64 if strands * variant.unroll * variant.token_slots <= 2 else 128
+        return 64 if strands * variant.unroll * slots <= 8 * 8 and not variant.has_bias else 128
+    if not variant.quantised or variant.body == "wave":
         return 128
-    form, strands = format_of(variant.format), variant.rows * variant.vectors
+    form = format_of(variant.format)
     lane_bytes = variant.rows * variant.step * form.bits // (8 * variant.split * variant.lanes)
-    few_sums = strands * variant.token_slots * variant.vectors <= 32 * 8
     extras = form.zeros or variant.has_bias
-    return 80 if few_sums and lane_bytes <= 4 * VECTOR_BYTES and not extras else 128
+    small = strands * slots <= 32 * 8 and lane_bytes <= 4 * VECTOR_BYTES
+    return 80 if small and not extras else 128

@@ -1,4 +1,4 @@
-"""The wave body's multiply: two pairs of 16-bit values, packed in words, into an fp32 sum."""
+"""Products of 16-bit values, into fp32 sums: two pairs packed in words, or two matrices."""
 
 import triton
 import triton.language as tl
@@ -26,3 +26,11 @@ def dot2(a: tl.tensor, b: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.te
         a_low, a_high = widen(a, V.dtype)
         b_low, b_high = widen(b, V.dtype)
         return tl.fma(a_high, b_high, tl.fma(a_low, b_low, total))
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if V.backend == "interpreter":  # its bf16 dot gives garbage
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), total)
+    else:
+        return tl.dot(a, b, total)

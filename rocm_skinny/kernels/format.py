@@ -7,6 +7,15 @@ from dataclasses import dataclass
 from rocm_skinny.kernels.layout import LAYOUTS, TILED_SIDE, Bits, Layout, counting, of_axis
 
 DENSE = "dense"
+# bf16 without loss. It has no scales, and so no `Format`.
+PACKED12 = "packed12"
+# Its quarters start on 16 bytes, an escape's column has 16 bits, and a lane takes each escape.
+PACKED12_COLUMNS = range(32, 2**16, 32)
+MOST_ESCAPES = 32
+# The bits of a plane's element that are its own weight's.
+OWN_BITS = 0x87FF
+# (plane, left shift, mask) of each piece of the fourth weight, in the planes' other bits.
+FOURTH_BITS = (0, -11, 0x000F), (1, -7, 0x00F0), (2, -3, 0x0700), (2, 1, 0x8000)
 GROUPS = 32, 64, 128
 BLOCK_SIDE = 128
 INT4_ZERO = 8
@@ -115,11 +124,26 @@ def format_of(label: str) -> Format:
         within_lanes = 4 * found.lane_shape[1] <= (found.group or BLOCK_SIDE)
         if within_lanes and (not zeros or found.bits == 4) and not (block and found.layout.tiled):
             return found
-    raise ValueError(f"{label!r} is not a format such as int4-g128, int8 or fp8-block-f32")
+    raise ValueError(
+        f"{label!r} is not a format such as packed12, int4-g128, int8 or fp8-block-f32"
+    )
 
 
 def is_format(label: str) -> bool:
     try:
-        return label == DENSE or bool(format_of(label))
+        return label in (DENSE, PACKED12) or bool(format_of(label))
     except ValueError:
         return False
+
+
+class StaysDense(Exception):
+    """Why packed12 cannot hold a matrix."""
+
+
+def check_packable(shape: tuple[int, ...], dtype: str) -> None:
+    """Raises StaysDense for what is known without the values."""
+    if dtype != "bfloat16":
+        raise StaysDense(f"only bfloat16 packs, not {dtype}")
+    if len(shape) != 2 or not shape[0] or shape[1] not in PACKED12_COLUMNS:
+        first, last = PACKED12_COLUMNS[0], PACKED12_COLUMNS[-1]
+        raise StaysDense(f"only a matrix with a multiple of {first} columns packs, up to {last}")

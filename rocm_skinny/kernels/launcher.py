@@ -16,6 +16,7 @@ from triton.compiler import CompiledKernel
 from rocm_skinny.arch import INTERPRETER, Gpu, detect
 from rocm_skinny.kernels.build import BODIES, INTERPRETED, build, constants
 from rocm_skinny.kernels.compiler import compile_apart, last_line
+from rocm_skinny.kernels.format import PACKED12
 from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.kernels.problem import VECTOR_BYTES, Problem
 from rocm_skinny.kernels.tile import Tile
@@ -53,6 +54,15 @@ def gpu_of(device: torch.device) -> Gpu | None:
     if INTERPRETED:
         return INTERPRETER if device.type in ("cpu", "cuda") else None
     return detect(device.index) if device.type == "cuda" else None
+
+
+def capturing(x: Tensor) -> bool:
+    """Whether waiting for x's device would break a capture, there or on the current device."""
+    if not x.is_cuda:
+        return False
+    elsewhere = torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(x.device):
+        return elsewhere or torch.cuda.is_current_stream_capturing()
 
 
 def preload(variants: Iterable[Variant], device: torch.device) -> None:
@@ -119,6 +129,8 @@ def _prefetch_extent(tile: Tile, problem: Problem, gpu: Gpu) -> tuple[int, int]:
     budget, row_bytes = tile.prefetch << 20, problem.row_bytes
     if not budget:
         return 0, 0
+    if problem.format == PACKED12:  # the start of a row is only one of its planes
+        return min(problem.out_features, budget // row_bytes), row_bytes
     resident_rows = gpu.compute_units * _RESIDENT_WAVES // tile.split * tile.rows
     rows = min(problem.out_features, max(resident_rows, budget // row_bytes))
     if problem.quantisation:  # on a tiled weight, a program prefetches for all its rows or none
@@ -138,9 +150,9 @@ class Launch:
             raise ValueError(f"no kernel runs on {device}")
         self.tile, self.problem = tile, problem
         self._variant = Variant.of(tile, problem, gpu.arch)
-        self._programs = tile.programs(problem.out_features)
+        self._programs = tile.programs(problem.out_features, problem.tokens)
         self._scalars = kernel_scalars(tile, problem, strides, gpu)
-        self._scaling = scaling_scalars(tile, problem, strides, gpu)
+        self._scaling = scaling_scalars(tile, problem, strides, gpu) if problem.quantisation else ()
         if not INTERPRETED:
             self._device_index = device.index
             self._kernel = _load(self._variant, device.index)
@@ -154,10 +166,13 @@ class Launch:
         if current_device() != index:
             with torch.cuda.device(index):
                 return self(x, weight, bias, out)
-        scaling = None
+        scaling: tuple[object, ...] | None = None
         if isinstance(weight, PackedWeight):
-            zeros = 0 if weight.zeros is None else weight.zeros.data_ptr()
-            scaling = weight.scales.data_ptr(), zeros, *self._scaling
+            if self._scaling:
+                zeros = 0 if weight.zeros is None else weight.zeros.data_ptr()
+                scaling = weight.scales.data_ptr(), zeros, *self._scaling
+            else:  # weights of one shape differ in their room for escapes
+                scaling = weight.scales.data_ptr(), weight.scales.shape[1]
             weight = weight.codes
         kernel.run(
             self._programs,
@@ -179,10 +194,13 @@ class Launch:
         )
 
     def _interpret(self, x: Tensor, weight: Weight, bias: Tensor, out: Tensor) -> None:
-        scaling = None
+        scaling: tuple[object, ...] | None = None
         if isinstance(weight, PackedWeight):
-            scaling = weight.scales, weight.tensors[-1], *self._scaling
-            weight = weight.codes.view(torch.int32)
+            if self._scaling:
+                scaling = weight.scales, weight.tensors[-1], *self._scaling
+            else:
+                scaling = weight.scales, weight.scales.shape[1]
+            weight = weight.codes.view(torch.int32 if self._scaling else x.dtype)
         tokens, out_features, in_features, *rest = self._scalars
         # Under NumPy 2.4, Triton 3.6's interpreter can loop only up to a constant.
         scalars = tokens, out_features, tl.constexpr(in_features), *rest

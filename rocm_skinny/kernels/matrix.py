@@ -10,7 +10,9 @@ import triton
 import triton.language as tl
 
 from rocm_skinny.kernels.bitmap import move, regroup
+from rocm_skinny.kernels.dot2 import dot
 from rocm_skinny.kernels.epilogue import load_bias, load_row_scales, store_output
+from rocm_skinny.kernels.formats import packed12
 from rocm_skinny.kernels.matrix_codes import quantised_step
 from rocm_skinny.kernels.memory import load
 from rocm_skinny.kernels.overlap import wait_for_inputs
@@ -23,7 +25,7 @@ def _load_operand(
     count: tl.tensor,
     stride: tl.tensor,
     start: tl.tensor,
-    in_features: tl.tensor,
+    length: tl.tensor,
     ROWS: tl.constexpr,
     READ_ONCE: tl.constexpr,
     V: tl.constexpr,
@@ -43,13 +45,46 @@ def _load_operand(
     vector = ((wave * V.unroll + run) * V.vectors + strand % V.vectors) * 4 + index % 4
     at = start + vector * 8 + tl.arange(0, 8)[None, :]
     pointers = matrix + tl.minimum(row, count - 1).to(tl.int64) * stride + at
-    values = load(pointers, at < in_features, True, READ_ONCE, V)
+    values = load(pointers, at < length, True, READ_ONCE, V)
     # The axes: group of strands, run, wave, strand, lane, word, half of the word.
     values = tl.reshape(values, [STRANDS // 8, V.unroll, V.split, 8, 4, 4, 2])
     values = tl.permute(values, [2, 0, 3, 1, 5, 4, 6])
-    if V.backend == "interpreter":
-        values = values.to(tl.float32)  # its bf16 dot gives garbage
     return tl.reshape(values, [V.split, STRANDS, V.unroll * 32])
+
+
+@triton.jit
+def _packed12_sums(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scaling: tl.tuple,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    first: tl.tensor,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """With the stand-ins. The weight is the first operand, which has room for more rows."""
+    tokens, out_features, in_features = sizes
+    quarter = packed12.quarter_of(in_features)
+    codes = weight.to(tl.pointer_type(tl.int16))
+    row = first + tl.arange(0, V.rows * V.vectors)[None, :, None] // V.vectors
+    sums = tl.zeros([V.split, V.rows * V.vectors, V.token_slots * V.vectors], tl.float32)
+    for start in range(0, quarter, V.step):
+        planes = ()
+        for i in tl.static_range(packed12.PLANES):
+            plane = codes + i * quarter
+            planes += (
+                _load_operand(
+                    plane, first, out_features, strides[1], start, quarter, V.rows, True, V
+                ),
+            )
+        head = packed12.load_head(scaling, tl.minimum(row, out_features - 1), start)
+        weights = packed12.decode_elements(planes, head, V)
+        for part in tl.static_range(packed12.QUARTERS):
+            inputs = _load_operand(
+                x + part * quarter, 0, tokens, strides[0], start, quarter, V.token_slots, False, V
+            )
+            sums = dot(weights[part], tl.permute(inputs, [0, 2, 1]), sums, V)
+    return tl.permute(sums, [0, 2, 1])
 
 
 @triton.jit
@@ -102,7 +137,10 @@ def skinny_matrix(
     wait_for_inputs(weight, weight_stride, prefetch_rows, prefetch_bytes, scaling, V)
     bias_values = load_bias(bias, token, row, bias_token_stride, bias_row_stride, wanted, V)
     row_scales = load_row_scales(scaling, row, wanted, V)
-    if V.reading is None:
+    sizes, strides = (tokens, out_features, in_features), (x_stride, weight_stride)
+    if V.packed12:
+        sums = _packed12_sums(x, weight, scaling, sizes, strides, first, V)
+    elif V.reading is None:
         sums = tl.zeros([V.split, V.token_slots * V.vectors, V.rows * V.vectors], tl.float32)
         for start in range(0, in_features, V.step):
             weights = _load_operand(
@@ -111,9 +149,8 @@ def skinny_matrix(
             inputs = _load_operand(
                 x, 0, tokens, x_stride, start, in_features, V.token_slots, False, V
             )
-            sums = tl.dot(inputs, tl.permute(weights, [0, 2, 1]), sums)
+            sums = dot(inputs, tl.permute(weights, [0, 2, 1]), sums, V)
     else:
-        sizes, strides = (tokens, out_features, in_features), (x_stride, weight_stride)
         sums = tl.zeros([V.split, V.rows * V.vectors, V.token_slots * V.vectors], tl.float32)
         for start in range(0, in_features - V.step + 1, V.step):
             sums = quantised_step(sums, x, weight, scaling, sizes, strides, first, start, False, V)
@@ -122,4 +159,7 @@ def skinny_matrix(
             sums = quantised_step(sums, x, weight, scaling, sizes, strides, first, tail, True, V)
         sums = regroup(sums, V.reading.fragments.sums_to_parts)
     totals = _join_parts(sums, V) * row_scales
+    if V.packed12:
+        x_rows = x + tl.minimum(token, tokens - 1).to(tl.int64) * x_stride
+        totals = packed12.apply_escapes(totals, x_rows, scaling, tl.minimum(row, out_features - 1))
     store_output(out, totals, bias_values, token, row, out_features, wanted, V)

@@ -43,7 +43,7 @@ def wait_for_inputs(
     Only a prefetch may come earlier, since the L2 cache stays coherent with those writes.
     """
     if V.dependent_launch:
-        if V.vectorised:
+        if V.vectorised and V.body != "wide":
             first = tl.program_id(0) * (V.rows * V.teams)
             count = tl.minimum(prefetch_rows - first, V.rows * V.teams)
             if V.reading is None:

@@ -1,4 +1,4 @@
-"""A quantised weight, and its values as torch computes them."""
+"""A quantised or losslessly packed weight, and its values as torch computes them."""
 
 import functools
 from dataclasses import dataclass, field, fields, replace
@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_skinny.kernels.format import BLOCK_SIDE, INT4_ZERO, Format, format_of
+from rocm_skinny.kernels.format import BLOCK_SIDE, DENSE, INT4_ZERO, PACKED12, Format, format_of
 from rocm_skinny.kernels.layout import Bits, counting, of_axis
+from rocm_skinny.kernels.lossless import decode, encode
+from rocm_skinny.kernels.problem import VECTOR_BYTES
 
 FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8fnuz": torch.float8_e4m3fnuz}
 
@@ -17,15 +19,17 @@ FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8fnuz": torch.float8_e4m3fnuz}
 class PackedWeight:
     """Stands for a weight of this shape and dtype. `pack` and the `from_` functions make one."""
 
-    # Bytes, with as many rows as the weight.
+    # Bytes, with as many rows as the weight. In the format "dense", the weight itself.
     codes: Tensor = field(repr=False)
-    # [rows or blocks, groups], with any strides.
+    # [rows or blocks, groups], with any strides. In packed12, the table of bases and escapes.
     scales: Tensor = field(repr=False)
     # Like the scales, or [rows / 8, groups] of int32.
     zeros: Tensor | None = field(repr=False)
     format: str
     shape: tuple[int, int]
     dtype: torch.dtype
+    # Why a weight that was to be packed12 is "dense".
+    reason: str = ""
 
     @property
     def device(self) -> torch.device:
@@ -62,7 +66,12 @@ class PackedWeight:
 
     def unpack(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense weight, by default rounded to its own dtype. In float64 it is exact."""
-        form, (rows, columns), dtype = format_of(self.format), self.shape, dtype or self.dtype
+        dtype = dtype or self.dtype
+        if self.format == DENSE:
+            return self.codes.to(dtype, copy=True)
+        if self.format == PACKED12:
+            return decode(self.codes, self.scales).to(dtype)
+        form, (rows, columns) = format_of(self.format), self.shape
         working = torch.promote_types(self.scales.dtype, dtype)
         values = self._values(form)
         if form.group and (ragged := -values.shape[1] % form.group):
@@ -80,7 +89,7 @@ class PackedWeight:
 
     def bias_in_order(self, stored: Tensor | None) -> Tensor | None:
         """Beside a weight in Marlin's layout, the bias is permuted too."""
-        order = format_of(self.format).layout.row_values
+        order = () if self.format in (DENSE, PACKED12) else format_of(self.format).layout.row_values
         return stored if stored is None or not order else _rows_in_order(stored.t(), order).t()
 
     def _values(self, form: Format) -> Tensor:
@@ -107,12 +116,22 @@ class PackedWeight:
 Weight = Tensor | PackedWeight
 
 
+def as_packed12(planes: Tensor, table: Tensor) -> PackedWeight:
+    shape = planes.shape[0], planes.shape[1] // 3 * 2
+    return PackedWeight(planes, table, None, PACKED12, shape, torch.bfloat16)
+
+
+def pack_losslessly(weight: Tensor, least_slots: int = 0) -> PackedWeight:
+    """Raises StaysDense. Each row gets room for `least_slots` escapes, or as many as may fit."""
+    return as_packed12(*encode(weight, least_slots))
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def metadata(tensor: Tensor) -> tuple[Any, ...]:
-    aligned = tensor.data_ptr() % 16 == 0
+    aligned = tensor.data_ptr() % VECTOR_BYTES == 0
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned, tensor.is_neg()
 
 

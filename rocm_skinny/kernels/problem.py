@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rocm_skinny.kernels.format import DENSE, Format, format_of
+from rocm_skinny.kernels.format import DENSE, PACKED12, Format, format_of
 
 DTYPES = ("bfloat16", "float16")
 ELEMENT_BYTES = 2
@@ -12,6 +12,8 @@ VECTOR_ELEMENTS = VECTOR_BYTES // ELEMENT_BYTES
 # Up to here every problem is raced against the stock path. Above, the libraries usually win.
 SKINNY_TOKENS = 16
 MAX_TOKENS = 64
+# A packed12 weight has to be unpacked for a library, which pays only above this.
+MAX_PACKED12_TOKENS = 256
 # Positions within a row or a column are 32-bit, and a step may overshoot the end.
 MAX_FEATURES = 2**30
 
@@ -29,7 +31,7 @@ class Problem:
     rows_aligned: bool = True
     # Elements, or bytes of codes, from the end of one weight row to the start of the next.
     padding: int = 0
-    # "dense", or the label of a quantised format.
+    # "dense", "packed12", or the label of a quantised format.
     format: str = DENSE
 
     @property
@@ -43,7 +45,13 @@ class Problem:
 
     @property
     def quantisation(self) -> Format | None:
-        return None if self.format == DENSE else format_of(self.format)
+        return None if self.format in (DENSE, PACKED12) else format_of(self.format)
+
+    @property
+    def weight_bits(self) -> int:
+        if form := self.quantisation:
+            return form.bits
+        return 12 if self.format == PACKED12 else 8 * ELEMENT_BYTES
 
     @property
     def weight(self) -> tuple[int, int, str]:
@@ -53,13 +61,18 @@ class Problem:
     @property
     def most_tokens(self) -> int:
         """The most that a kernel takes with such a weight."""
-        return MAX_TOKENS if self.format == DENSE else SKINNY_TOKENS
+        return {DENSE: MAX_TOKENS, PACKED12: MAX_PACKED12_TOKENS}.get(self.format, SKINNY_TOKENS)
+
+    @property
+    def is_always_raced(self) -> bool:
+        """Else a kernel takes it only where a sweep has shown that to win."""
+        return self.tokens <= SKINNY_TOKENS or self.format == PACKED12
 
     @property
     def row_bytes(self) -> int:
         """Without scales."""
-        form = self.quantisation
-        return form.row_bytes(self.in_features) if form else self.in_features * ELEMENT_BYTES
+        form, columns = self.quantisation, self.in_features
+        return form.row_bytes(columns) if form else columns * self.weight_bits // 8
 
     @property
     def weight_bytes(self) -> int:

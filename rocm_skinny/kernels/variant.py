@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from rocm_skinny.arch import Architecture
-from rocm_skinny.kernels.format import DENSE, format_of
+from rocm_skinny.kernels.format import DENSE, PACKED12, format_of
 from rocm_skinny.kernels.problem import VECTOR_ELEMENTS, Problem
 from rocm_skinny.kernels.tile import Body, Tile, check_tile
 
@@ -27,8 +27,14 @@ class Variant:
     vectors: int
     teams: int
     split: int
+    # In packed12, of each quarter.
     step: int
+    stages: int
     format: str
+
+    @property
+    def quantised(self) -> bool:
+        return self.format not in (DENSE, PACKED12)
 
     @property
     def stages_x(self) -> bool:
@@ -37,7 +43,7 @@ class Variant:
         For a tiled weight a lane needs x in pieces of four bytes. At 16 tokens, so many small loads
         would hold up the weight's.
         """
-        return self.format != DENSE and format_of(self.format).layout.tiled and self.token_slots > 8
+        return self.quantised and format_of(self.format).layout.tiled and self.token_slots > 8
 
     @classmethod
     def of(cls, tile: Tile, problem: Problem, arch: Architecture) -> "Variant":
@@ -58,9 +64,10 @@ class Variant:
             token_slots=tile.token_slots(problem.tokens, arch),
             rows=tile.rows,
             unroll=tile.unroll,
-            vectors=tile.vectors,
+            vectors=1 if tile.body == "wide" else tile.vectors,
             teams=tile.teams,
             split=tile.split,
-            step=tile.step(problem, arch),
+            step=tile.step(problem, arch) // (4 if problem.format == PACKED12 else 1),
+            stages=tile.stages(problem, arch),
             format=problem.format,
         )

@@ -11,9 +11,13 @@ import triton.language as tl
 from rocm_skinny.kernels import amd
 from rocm_skinny.kernels.dot2 import dot2
 from rocm_skinny.kernels.epilogue import load_bias, load_row_scales, store_output
+from rocm_skinny.kernels.formats import packed12
 from rocm_skinny.kernels.memory import apart, load, load_vector
 from rocm_skinny.kernels.overlap import wait_for_inputs
 from rocm_skinny.kernels.wave_codes import quantised_step
+
+# LLVM would load all of a step's x at once, and halve the waves that fit on the GPU.
+_X_LOADS_IN_FLIGHT = tl.constexpr(10)
 
 
 @triton.jit
@@ -42,35 +46,67 @@ def _load_words(
 
 
 @triton.jit
-def _dense_step(
+def _decode(planes: tl.tuple, head: tl.tensor) -> tl.tuple:
+    """The four words of each plane -> those of each quarter"""
+    by_word, quarters = (), ()
+    for word in tl.static_range(4):
+        by_word += (
+            packed12.decode_words((planes[0][word], planes[1][word], planes[2][word]), head),
+        )
+    for part in tl.static_range(packed12.QUARTERS):
+        quarters += ((by_word[0][part], by_word[1][part], by_word[2][part], by_word[3][part]),)
+    return quarters
+
+
+@triton.jit
+def _exact_step(
     sums: tl.tuple,
     x_rows: tl.tuple,
     weight_rows: tl.tuple,
+    scaling: tl.tuple,
+    rows: tl.tuple,
     start: tl.tensor,
-    in_features: tl.tensor,
+    length: tl.tensor,
     MASKED: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tuple:
+    """A dense row is one plane of `length` that holds one part. See packed12 for the other case."""
     PIECES: tl.constexpr = V.unroll * V.vectors
-    left = in_features - start
-    weights = ()
+    PLANES: tl.constexpr = packed12.PLANES if V.packed12 else 1
+    PARTS: tl.constexpr = packed12.QUARTERS if V.packed12 else 1
+    left = length - start
+    loaded = ()
     for piece in tl.static_range(PIECES):
         for r in tl.static_range(V.rows):
-            weights += (_load_words(weight_rows[r] + start, left, piece, MASKED, True, V),)
+            planes = ()
+            for plane in tl.static_range(PLANES):
+                row = weight_rows[r] + plane * length + start
+                planes += (_load_words(row, left, piece, MASKED, True, V),)
+            loaded += (planes,)
+    heads = ()
+    for r in tl.static_range(V.rows if V.packed12 else 0):
+        heads += (packed12.load_head(scaling, rows[r], start),)
     if V.backend == "hip":
         amd.fence()  # or LLVM saves registers by issuing some of those loads after the first wait
     for piece in tl.static_range(PIECES):
-        updated = ()
-        for t in tl.static_range(V.token_slots):
-            x_words = _load_words(x_rows[t] + start, left, piece, MASKED, False, V)
-            for r in tl.static_range(V.rows):
-                total = sums[t * V.rows + r]
-                for word in tl.static_range(4):
-                    total = dot2(weights[piece * V.rows + r][word], x_words[word], total, V)
-                updated += (total,)
-        sums = updated
-        if V.backend == "hip" and (piece + 1) % (amd.X_LOADS_IN_FLIGHT // V.token_slots) == 0:
-            sums = amd.settle(sums)
+        weights = ()
+        for r in tl.static_range(V.rows):
+            planes = loaded[piece * V.rows + r]
+            weights += (_decode(planes, heads[r]) if V.packed12 else planes,)
+        for part in tl.static_range(PARTS):
+            updated = ()
+            for t in tl.static_range(V.token_slots):
+                x_row = x_rows[t] + part * length + start
+                x_words = _load_words(x_row, left, piece, MASKED, False, V)
+                for r in tl.static_range(V.rows):
+                    total = sums[t * V.rows + r]
+                    for word in tl.static_range(4):
+                        total = dot2(weights[r][part][word], x_words[word], total, V)
+                    updated += (total,)
+            sums = updated
+            if V.backend == "hip":
+                if (piece * PARTS + part + 1) % (_X_LOADS_IN_FLIGHT // V.token_slots) == 0:
+                    sums = amd.settle(sums)
     return sums
 
 
@@ -82,16 +118,19 @@ def _step(
     scaling: tl.tuple,
     rows: tl.tuple,
     start: tl.tensor,
-    in_features: tl.tensor,
+    length: tl.tensor,
     MASKED: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tuple:
     if V.reading is None:
-        return _dense_step(sums, x_rows, weight_rows, start, in_features, MASKED, V)
+        return _exact_step(sums, x_rows, weight_rows, scaling, rows, start, length, MASKED, V)
     else:
-        return quantised_step(
-            sums, x_rows, weight_rows, scaling, rows, start, in_features, MASKED, V
-        )
+        return quantised_step(sums, x_rows, weight_rows, scaling, rows, start, length, MASKED, V)
+
+
+@triton.jit
+def _sum_lanes(values: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.reshape(values, [V.teams, V.split, V.lanes]), 2, keep_dims=True)
 
 
 @triton.jit
@@ -134,16 +173,32 @@ def skinny_wave(
     wait_for_inputs(weight, weight_stride, prefetch_rows, prefetch_bytes, scaling, V)
     bias_values = load_bias(bias, token, row, bias_token_stride, bias_row_stride, wanted, V)
     row_scales = load_row_scales(scaling, row, wanted, V)
-    for start in range(0, in_features - V.step + 1, V.step):
-        sums = _step(sums, x_rows, weight_rows, scaling, rows, start, in_features, False, V)
-    if in_features % V.step != 0:
-        tail = in_features // V.step * V.step
-        sums = _step(sums, x_rows, weight_rows, scaling, rows, tail, in_features, True, V)
+    length = packed12.quarter_of(in_features) if V.packed12 else in_features
+    for start in range(0, length - V.step + 1, V.step):
+        sums = _step(sums, x_rows, weight_rows, scaling, rows, start, length, False, V)
+    if length % V.step != 0:
+        tail = length // V.step * V.step
+        sums = _step(sums, x_rows, weight_rows, scaling, rows, tail, length, True, V)
 
+    heads, escapes = (), ()
+    for r in tl.static_range(V.rows if V.packed12 else 0):  # lane i of a team takes escape i
+        heads += (packed12.load_head(scaling, rows[r]),)
+        escapes += (packed12.load_escape(scaling, rows[r], tl.arange(0, V.teams * LANES) % LANES),)
     # Each wave sums its own lanes first, so that only one reduction crosses the waves.
     by_wave = tl.zeros([V.teams, V.split, V.lanes], tl.float32)
+    escaped = by_wave
     for i in tl.static_range(OUTPUTS):
-        total = tl.sum(tl.reshape(sums[i], by_wave.shape), 2, keep_dims=True)
-        by_wave = tl.where(slot[:, None, :] == i, total, by_wave)
-    totals = tl.sum(by_wave, 1) * row_scales
+        total = sums[i]
+        if V.packed12:
+            wrong, right = packed12.escape_products(
+                escapes[i % V.rows], heads[i % V.rows], x_rows[i // V.rows]
+            )
+            total -= wrong
+            escaped = tl.where(slot[:, None, :] == i, _sum_lanes(right, V), escaped)
+        by_wave = tl.where(slot[:, None, :] == i, _sum_lanes(total, V), by_wave)
+    if V.packed12:
+        totals, right = tl.split(tl.sum(tl.join(by_wave, escaped), 1))
+        totals += right
+    else:
+        totals = tl.sum(by_wave, 1) * row_scales
     store_output(out, totals, bias_values, token, row, out_features, wanted, V)

@@ -1,12 +1,12 @@
-"""Round a dense weight to the nearest codes."""
+"""Pack a dense weight: rounded to the nearest codes, or without loss."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rocm_skinny.dispatch.route import KERNEL_DTYPES
-from rocm_skinny.kernels.format import GROUPS
-from rocm_skinny.kernels.packed import PackedWeight
+from rocm_skinny.kernels.format import DENSE, GROUPS, PACKED12, StaysDense
+from rocm_skinny.kernels.packed import PackedWeight, pack_losslessly
 from rocm_skinny.kernels.problem import DTYPES
 from rocm_skinny.quantise.wrap import from_codes
 
@@ -17,13 +17,17 @@ _BLOCK_ELEMENTS = 2**24
 
 
 def pack(weight: Tensor, format: str, group_size: int | None = None) -> PackedWeight:
-    """Quantise a bf16 or fp16 weight (out, in) to "int4", "int8" or "fp8". This loses precision.
+    """Pack a weight (out, in) as "packed12", which keeps its bits, or "int4", "int8" or "fp8".
 
-    `group_size` columns share a scale: 32, 64, 128, or -1 for a whole row. By default, int4 has
-    groups of 128 with zero points, and the others a scale for each row.
+    A weight that packed12 cannot hold comes back in the format "dense", with a `reason`.
+
+    In the others, `group_size` columns share a scale: 32, 64, 128, or -1 for a whole row. By
+    default, int4 has groups of 128 with zero points, and the others a scale for each row.
     """
-    if format not in _CODES:
-        raise ValueError(f"the format must be one of {', '.join(_CODES)}, not {format!r}")
+    if format not in (formats := (PACKED12, *_CODES)):
+        raise ValueError(f"the format must be one of {', '.join(formats)}, not {format!r}")
+    if format == PACKED12:
+        return _pack12(weight.detach(), group_size)
     if weight.dim() != 2 or not weight.numel() or weight.dtype not in KERNEL_DTYPES:
         raise ValueError(
             f"the weight must be a matrix of {' or '.join(DTYPES)}, "
@@ -37,6 +41,18 @@ def pack(weight: Tensor, format: str, group_size: int | None = None) -> PackedWe
     parts = zip(*(_round(block, format, group_size) for block in blocks), strict=True)
     tensors = (torch.cat(part) for part in parts)
     return from_codes(*tensors, group_size=group_size, dtype=weight.dtype)
+
+
+def _pack12(weight: Tensor, group_size: int | None) -> PackedWeight:
+    if weight.dim() != 2:
+        raise ValueError(f"the weight must be a matrix, not {tuple(weight.shape)}")
+    if group_size is not None:
+        raise ValueError(f"{PACKED12} has no groups, so it takes no group_size")
+    try:
+        return pack_losslessly(weight)
+    except StaysDense as reason:
+        copy, shape = weight.clone(), (len(weight), weight.shape[1])
+        return PackedWeight(copy, copy.new_empty(0), None, DENSE, shape, copy.dtype, str(reason))
 
 
 def _round(weight: Tensor, format: str, group_size: int) -> tuple[Tensor, ...]:

@@ -14,6 +14,7 @@ from rocm_skinny.calibration.rivals import active_library, libraries, using
 from rocm_skinny.calibration.scratch import Scratch, copies_to_fill
 from rocm_skinny.calibration.timer import Arm, Timer, flush_bytes
 from rocm_skinny.dispatch.database import database_of
+from rocm_skinny.kernels.format import DENSE
 from rocm_skinny.kernels.packed import Weight
 from rocm_skinny.kernels.problem import Problem
 
@@ -26,7 +27,7 @@ class Rig:
         self.timer = Timer(self.scratch.ballast(flush_bytes(database_of(device).arch), ()))
 
     def weights(self, problem: Problem, most_copies: int) -> list[Any]:
-        if problem.quantisation:
+        if problem.format != DENSE:
             first: Weight = self.scratch.packed(problem)
         else:
             dtype = getattr(torch, problem.dtype)

@@ -17,6 +17,7 @@ from rocm_skinny.dispatch.plan import expected_plan
 from rocm_skinny.dispatch.rules import rule_tile
 from rocm_skinny.dispatch.table import GRAPH_TIMES, Entry, Table, read_table
 from rocm_skinny.files import FileError, write_json
+from rocm_skinny.kernels.format import DENSE
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.tuning.rig import Rig, by_layer, library_arms
@@ -87,12 +88,12 @@ def _tiles(problem: Problem, database: Database) -> list[Tile]:
 
 
 def _sweep(race: Race, problem: Problem, tiles: list[Tile], track: Track) -> Entry | None:
-    outcome = race.fastest(tiles, _FINALISTS, in_graphs=True)
+    outcome = race.fastest(tiles, _FINALISTS, GRAPH_TIMES)
     if outcome is None:
         return None
     rival = torch_rival(problem, ("chained", "spaced", "queued", "eager"))
     plans = {BEST: outcome.best} | _plans(problem, track.database)
-    arms = {} if problem.quantisation else library_arms(race.x, track.weights, race.bias)
+    arms = library_arms(race.x, track.weights, race.bias) if problem.format == DENSE else {}
     arms |= {name: race.arm(tile) for name, tile in plans.items() if tile and race.admits(tile)}
     times = race.mean_times(list(arms.values()), GRAPH_TIMES, _ROUNDS)
     others = {name: round(us, 3) for name, us in zip(arms, times, strict=True)}

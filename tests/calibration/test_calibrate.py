@@ -194,7 +194,7 @@ def test_token_counts_that_share_a_binary_share_a_race(tiles, restart):
 
 def test_a_first_call_inside_a_capture_takes_the_stock_path_once(tiles, clock, monkeypatch):
     with monkeypatch.context() as capture:
-        capture.setattr(functional, "_capturing", lambda _: True)
+        capture.setattr(functional, "capturing", lambda _: True)
         assert "capture" in plan_after_first_call().reason
     assert not clock.timed
     assert plan_after_first_call().tile == GOOD

@@ -4,7 +4,7 @@ from rocm_skinny.arch import ARCHITECTURES, Gpu
 from rocm_skinny.calibration.candidates import all_tiles, few_tiles
 from rocm_skinny.dispatch.database import Database
 from rocm_skinny.dispatch.rules import rule_tile
-from rocm_skinny.dispatch.table import SKINNY_STEPS, STEPS, Stamp
+from rocm_skinny.dispatch.table import SKINNY_STEPS, Stamp, steps_of
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.variant import Variant
 from rocm_skinny.tuning.cases import MODELS
@@ -41,5 +41,5 @@ def test_an_8b_model_compiles_few_variants_and_always_the_rules(name):
 @pytest.mark.parametrize("name", ["sm90", "gfx1151", "gfx942"])
 @pytest.mark.parametrize("in_features", [8, 1001, 4096])
 def test_a_sweep_has_tiles_for_every_token_count(name, in_features):
-    for tokens in STEPS:
+    for tokens in steps_of("dense"):
         assert len(all_tiles(Problem(tokens, 64, in_features), ARCHITECTURES[name])) > 2

@@ -90,7 +90,7 @@ def test_bytes_are_wrapped_without_a_copy():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: pack(ONES, "int3"), "must be one of int4, int8, fp8"),
+        (lambda: pack(ONES, "int3"), "must be one of packed12, int4, int8, fp8"),
         (lambda: pack(ONES.float(), "int4"), "matrix of bfloat16 or float16"),
         (lambda: pack(ONES[0], "int4"), "matrix of bfloat16 or float16"),
         (lambda: pack(ONES, "int4", 48), "group_size must be"),

@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader import base_loader
 
 from rocm_skinny import Tile
 from rocm_skinny.calibration import calibrate
-from rocm_skinny.dispatch.table import STEPS
+from rocm_skinny.dispatch.table import steps_of
 from rocm_skinny.integrations.vllm import internals, op, settle
 from rocm_skinny.integrations.vllm.ranks import Proposal, common_tiles
 from rocm_skinny.integrations.vllm.takeover import summarise
@@ -110,7 +110,7 @@ def test_each_token_count_goes_to_its_winner_and_nothing_is_raced_later(
 
 def test_wins_above_16_tokens_widen_the_compile_range(vllm_config, clock, monkeypatch):
     monkeypatch.setattr(vllm_config.compilation_config, "compile_ranges_endpoints", [8192])
-    monkeypatch.setattr(calibrate, "SKINNY_STEPS", STEPS)
+    monkeypatch.setattr(calibrate, "SKINNY_STEPS", steps_of("dense"))
     clock.ours = lambda launch, _: 5 if launch.problem.tokens <= 32 else 20
     finish_loading(projection())
     assert vllm_config.compilation_config.compile_ranges_endpoints == [32, 8192]
