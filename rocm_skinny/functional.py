@@ -22,6 +22,7 @@ from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.kernels.problem import MAX_TOKENS, SKINNY_TOKENS, Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.kernels.variant import Variant
+from rocm_skinny.packed_parameter import held
 from rocm_skinny.parts import linear_in_parts, parts_of
 from rocm_skinny.torch_internals import (
     constant_when_compiled,
@@ -38,6 +39,8 @@ _library = torch.library.Library("rocm_skinny", "FRAGMENT")
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, through a skinny kernel where that is measured to win."""
+    if type(weight) not in PLAIN_TENSORS:
+        weight = held(weight)
     if isinstance(weight, PackedWeight):
         return _packed_linear(x, weight, bias)
     if is_compiling():
@@ -59,6 +62,7 @@ def _packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tens
 
 def explain(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Plan:
     """The plan that `linear` would follow for these operands, here and now. Runs nothing."""
+    weight = held(weight)
     if isinstance(weight, PackedWeight) and weight.format == DENSE:
         return _explain(x, weight.codes, bias)
     if isinstance(weight, PackedWeight) and (parts := parts_of(x, weight, bias)):
@@ -80,6 +84,8 @@ def _explain(x: Tensor, weight: Weight, bias: Tensor | None) -> Plan:
 def raceable_problem(weight: Weight, bias: Tensor | None) -> Problem | None:
     """A layer's problem at one token, if a kernel could take it and a race can run now."""
     if isinstance(weight, PackedWeight):
+        if weight.format == DENSE:
+            return None
         x = weight.codes.new_empty(1, weight.shape[1], dtype=weight.dtype)
     elif type(weight) in PLAIN_TENSORS and weight.layout == torch.strided and weight.dim() == 2:
         x = weight[:1]

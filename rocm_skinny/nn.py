@@ -1,8 +1,12 @@
 """`SkinnyLinear`, and patching a model's `nn.Linear` layers in place.
 
 Patching changes a layer's class and nothing else, so its parameters, ties and hooks stay as is.
+Packing also swaps its weight for one that stands in for it.
 """
 
+import contextlib
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
@@ -12,9 +16,13 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from rocm_skinny.calibration.calibrate import STOCK_WON, Layer, calibrate, load_problems, stock_won
-from rocm_skinny.calibration.rivals import torch_rival_to_race
-from rocm_skinny.functional import linear, raceable_problem, router
+from rocm_skinny.calibration.rivals import torch_rival, torch_rival_to_race
+from rocm_skinny.dispatch.route import PLAIN_TENSORS
+from rocm_skinny.functional import explain, linear, raceable_problem, router
+from rocm_skinny.kernels.format import StaysDense
+from rocm_skinny.kernels.packed import Weight
 from rocm_skinny.kernels.problem import Problem
+from rocm_skinny.packed_parameter import PackedTensor, held, pack_parameter, unpack_parameter
 
 
 class SkinnyLinear(nn.Linear):
@@ -26,45 +34,74 @@ class SkinnyLinear(nn.Linear):
         else:  # TorchScript skips only an explicit else
             return linear(input, self.weight, self.bias)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`.to()` and its like move the dense weight, which is then packed again if it can be."""
+        was_packed = _is_packed(self) and _changes(fn, self.weight) and _unpack(self)
+        super()._apply(fn, recurse)
+        if was_packed:
+            with contextlib.suppress(StaysDense):
+                self.weight = pack_parameter(self.weight)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if isinstance(weight := destination.get(prefix + "weight"), PackedTensor) and not keep_vars:
+            destination[prefix + "weight"] = weight.store.read()
+
 
 @dataclass
 class PatchReport:
-    """The names of the layers that now call our `linear`, and of those left, with the reason."""
+    """The names of the layers that now call our `linear`, and of those left, with the reason.
+
+    After `pack=True`, also of those whose weight is packed, and of those that stay dense.
+    """
 
     taken: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
+    packed: list[str] = field(default_factory=list)
+    dense: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         total = len(self.taken) + len(self.left)
-        lines = [f"patched {len(self.taken)} of {total} linear layers"]
-        return "\n".join(lines + [f"  left {name}: {why}" for name, why in self.left.items()])
+        packed = f" and packed {len(self.packed)}" * bool(self.packed or self.dense)
+        lines = [f"patched {len(self.taken)} of {total} linear layers{packed}"]
+        lines += [f"  left {name}: {why}" for name, why in self.left.items()]
+        return "\n".join(
+            lines + [f"  {name} stays dense: {why}" for name, why in self.dense.items()]
+        )
 
 
-def patch(model: nn.Module) -> PatchReport:
+def patch(model: nn.Module, pack: bool = False) -> PatchReport:
     """Calibrate each `nn.Linear` in `model`, and make it a `SkinnyLinear` unless stock won.
 
+    With `pack`, bf16 weights become packed12 one by one, and their dense copies are freed.
     Patching twice changes nothing.
     """
     report = PatchReport()
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    beaten = _calibrate([layer for layer in layers.values() if not _reason_to_leave(layer)])
+    ours = {name: layer for name, layer in layers.items() if not _reason_to_leave(layer)}
+    if pack:
+        report.dense = _pack(ours, model)
+    beaten = _calibrate(list(ours.values()))
     for name, layer in layers.items():
         lost = id(layer) in beaten and not isinstance(layer, SkinnyLinear)
         if reason := STOCK_WON if lost else _reason_to_leave(layer):
             report.left[name] = reason
             continue
-        if not isinstance(layer, SkinnyLinear):
-            layer.__class__ = _patched_class(type(layer))
+        _take(layer)
         report.taken.append(name)
+        report.packed += [name] * _is_packed(layer)
     return report
 
 
 def unpatch(model: nn.Module) -> None:
-    """Give each patched layer its own class back."""
+    """Give each patched layer its own class back, and its dense weight."""
     originals: dict[type, type] = {
         patched: original for original, patched in _patched_classes.items()
     }
     for layer in model.modules():
+        if isinstance(layer, SkinnyLinear):
+            _unpack(layer)
         # Libraries that wrap a forward, such as accelerate, keep the bound method that they found.
         for name, value in list(vars(layer).items()):
             if isinstance(value, MethodType) and value.__func__ is SkinnyLinear.forward:
@@ -77,24 +114,84 @@ def unpatch(model: nn.Module) -> None:
             type(layer).__bases__ = (originals.get(base, base),)
 
 
+def _take(layer: nn.Linear) -> None:
+    if not isinstance(layer, SkinnyLinear):
+        layer.__class__ = _patched_class(type(layer))
+
+
+def _is_packed(layer: nn.Linear) -> bool:
+    return isinstance(layer._parameters.get("weight"), PackedTensor)
+
+
+def _pack(layers: dict[str, nn.Linear], model: nn.Module) -> dict[str, str]:
+    """Returns why the others stay dense."""
+    users = Counter(
+        _memory_of(tensor)
+        for module in model.modules()
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    )
+    dense, fresh = {}, {name: layer for name, layer in layers.items() if not _is_packed(layer)}
+    for name, layer in fresh.items():
+        try:
+            if "weight" not in layer._parameters:
+                raise StaysDense("its weight is computed, as by pruning or weight_norm")
+            if (memory := _memory_of(layer.weight)) and users[memory] > 1:
+                raise StaysDense("its weight is tied to another")
+            layer.weight = pack_parameter(layer.weight)
+            _take(layer)
+        except StaysDense as reason:
+            dense[name] = str(reason)
+    torch.cuda.empty_cache()
+    packed = {name: layer for name, layer in fresh.items() if name not in dense}
+    _calibrate(list(packed.values()))
+    for name, layer in packed.items():
+        with torch.no_grad():
+            weight = held(layer.weight)
+            if raceable_problem(weight, layer.bias):
+                x = torch.empty(1, layer.in_features, dtype=weight.dtype, device=weight.device)
+                if not (plan := explain(x, weight, layer.bias)).tile:
+                    _unpack(layer)
+                    dense[name] = plan.reason
+    return dense
+
+
+def _changes(conversion: Callable[[Tensor], Tensor], weight: Tensor) -> bool:
+    probe = torch.zeros(1, dtype=weight.dtype, device=weight.device)
+    return conversion(probe) is not probe or (probe.is_shared() and not probe.is_cuda)
+
+
+def _memory_of(tensor: Tensor) -> int | None:
+    plain = type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if plain else None
+
+
+def _unpack(layer: nn.Linear) -> bool:
+    """Whether it was packed."""
+    if isinstance(weight := layer._parameters.get("weight"), PackedTensor):
+        layer.weight = unpack_parameter(weight)
+    return isinstance(weight, PackedTensor)
+
+
 def _calibrate(layers: list[nn.Linear]) -> set[int]:
     """Race those that are on a GPU. Returns the ids of those that stock won outright."""
-    alike: dict[tuple[Problem, torch.device], list[nn.Linear]] = {}
+    alike: dict[tuple[Problem, torch.device], dict[int, Weight]] = {}
     with torch.no_grad():
         for layer in layers:
-            if problem := raceable_problem(layer.weight, layer.bias):
-                alike.setdefault((problem, layer.weight.device), []).append(layer)
+            weight = held(layer.weight)
+            if problem := raceable_problem(weight, layer.bias):
+                own = weight.detach() if isinstance(weight, Tensor) else weight
+                alike.setdefault((problem, weight.device), {})[id(layer)] = own
     if not alike:
         return set()
-    rival = torch_rival_to_race()
+    modes = torch_rival_to_race().modes
     groups = [
-        Layer([layer.weight.detach() for layer in same], load_problems(problem, device), rival)
+        Layer(list(same.values()), load_problems(problem, device), torch_rival(problem, modes))
         for (problem, device), same in alike.items()
     ]
     calibrate(groups)
     router.forget()
     pairs = zip(groups, alike.values(), strict=True)
-    return {id(layer) for group, same in pairs if stock_won(group) for layer in same}
+    return {layer for group, same in pairs if stock_won(group) for layer in same}
 
 
 def _reason_to_leave(layer: nn.Linear) -> str | None:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 SWITCH = "ROCM_SKINNY"
+PACK = "ROCM_SKINNY_PACK"
 CACHE = "ROCM_SKINNY_CACHE"
 TABLE = "ROCM_SKINNY_TABLE"
 _ON = ("1", "true", "yes", "on")
@@ -16,12 +17,21 @@ class SettingError(ValueError):
 
 def enabled() -> bool:
     """False when the user has sent every call to the stock path."""
-    value = os.environ.get(SWITCH, "").strip()
+    return _switch(SWITCH, default=True)
+
+
+def packs() -> bool:
+    """Whether vLLM is to hold its bf16 weights as packed12."""
+    return _switch(PACK, default=False)
+
+
+def _switch(variable: str, default: bool) -> bool:
+    value = os.environ.get(variable, "").strip()
     if value.lower() not in ("", *_ON, *_OFF):
         raise SettingError(
-            f"{SWITCH}={value!r} is neither on ({', '.join(_ON)}) nor off ({', '.join(_OFF)})"
+            f"{variable}={value!r} is neither on ({', '.join(_ON)}) nor off ({', '.join(_OFF)})"
         )
-    return value.lower() not in _OFF
+    return value.lower() in _ON if value else default
 
 
 def cache_folder() -> Path:

@@ -1,12 +1,14 @@
 """Every private torch name that rocm_skinny uses. The public spellings cost microseconds a call."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -15,6 +17,7 @@ function_modes_active = torch._C._is_torch_function_mode_enabled
 without_function_modes = torch._C.DisableTorchFunction
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
+no_torch_function = torch._C._disabled_torch_function_impl
 jit_tracing = torch._C._is_tracing
 
 
@@ -51,6 +54,20 @@ def free_library_workspaces() -> None:
 
 def is_custom_operator(function: object) -> bool:
     return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def tensor_without_memory(kind: type, outline: torch.Tensor, device: torch.device) -> Any:
+    """Of a class whose `__torch_dispatch__` gets every operator."""
+    geometry = outline.shape, outline.stride(), outline.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(kind, *geometry, dtype=outline.dtype, device=device)
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    formals = operator._schema.arguments
+    given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
+    return tree_leaves(
+        [given.get(f.name) for f in formals if f.alias_info and f.alias_info.is_write]
+    )
 
 
 def current_device() -> int:

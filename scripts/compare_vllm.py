@@ -20,6 +20,7 @@ from typing import Any
 from schemes import SCHEMES
 
 from rocm_skinny import settings
+from rocm_skinny.kernels.format import PACKED12
 from rocm_skinny.tuning.cases import MODELS
 
 FAMILIES = {
@@ -47,6 +48,12 @@ class Tracer:
         import torch
 
         return torch.cuda.memory_allocated() / 2**20
+
+    def draw_normal_weights(self) -> None:
+        """vLLM's dummy weights are uniform, and have fewer escapes than real ones."""
+        for parameter in self.get_model().parameters():  # type: ignore[attr-defined]
+            if parameter.dim() == 2:
+                parameter.data.normal_(std=0.02)
 
     def start_trace(self) -> None:
         from torch.profiler import ProfilerActivity, profile
@@ -90,7 +97,7 @@ class Engine:
             "max_position_embeddings": 2 * PREFILL_TOKENS,
             "dtype": "bfloat16",
         }
-        if scheme:
+        if scheme in SCHEMES:
             config["quantization_config"] = SCHEMES[scheme]
         (folder / "config.json").write_text(json.dumps(config))
         self.llm = LLM(
@@ -100,9 +107,11 @@ class Engine:
             enable_prefix_caching=False,
             max_num_seqs=most_sequences,
             gpu_memory_utilization=0.05,  # only the start-up check, since the cache is sized below
-            kv_cache_memory_bytes=2 << 30,
+            kv_cache_memory_bytes=(2 << 30) * -(-most_sequences // 64),
             worker_extension_cls=f"{Path(__file__).stem}.Tracer",
         )
+        if scheme == PACKED12:
+            self.llm.collective_rpc("draw_normal_weights")
 
     def generate(self, batch: int, new_tokens: int, prompt_tokens: int = PROMPT_TOKENS) -> float:
         from vllm import SamplingParams
@@ -136,7 +145,7 @@ class Engine:
 
 
 def serve(pipe: Connection, model: str, switch: str, most_sequences: int) -> None:
-    os.environ.update(OFFLINE | {settings.SWITCH: switch})
+    os.environ.update(OFFLINE | {settings.SWITCH: switch, settings.PACK: str(PACKED12 in model)})
     with tempfile.TemporaryDirectory() as folder:
         engine = Engine(model, Path(folder), most_sequences)
         while request := pipe.recv():
@@ -168,7 +177,10 @@ def report(model: str, arms: list[Connection], test: str, size: int, rounds: int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    models = [*FAMILIES, *(f"{model}:{scheme}" for model in FAMILIES for scheme in SCHEMES)]
+    models = [
+        *FAMILIES,
+        *(f"{model}:{scheme}" for model in FAMILIES for scheme in (*SCHEMES, PACKED12)),
+    ]
     parser.add_argument("models", nargs="+", choices=models, metavar="MODEL[:SCHEME]")
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 64])
     parser.add_argument("--rounds", type=int, default=6)

@@ -19,7 +19,9 @@ def test_the_oldest_releases_come_first_on_that_path():
     "tests",
     [
         "kernels/test_results.py",
+        "kernels/test_packed12.py",
         "integrations/vllm/test_layers.py",
+        "integrations/vllm/test_packed.py",
         "integrations/vllm/test_quantised.py",
         "integrations/vllm/test_tensor_parallel.py",
     ],

@@ -6,6 +6,7 @@ from rocm_skinny.cli.bench import bench
 from rocm_skinny.cli.demo import demo
 from rocm_skinny.cli.doctor import doctor
 from rocm_skinny.cli.explain import explain
+from rocm_skinny.cli.pack import pack
 from rocm_skinny.cli.tune import tune
 
 app = typer.Typer(
@@ -14,5 +15,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in demo, doctor, explain, bench, tune:
+for command in demo, doctor, explain, bench, tune, pack:
     app.command()(command)

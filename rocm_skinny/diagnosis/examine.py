@@ -43,9 +43,10 @@ def examine() -> Iterator[Finding]:
 def _check_settings() -> Iterator[Finding]:
     try:
         settings.enabled()
+        settings.packs()
         read_named_table()
     except settings.SettingError as error:
-        yield fault("Settings", str(error), f"Set {settings.SWITCH} to 0 or 1, or unset it.")
+        yield fault("Settings", str(error), "Set it to 0 or 1, or unset it.")
     except FileError as error:
         yield fault("Settings", str(error), f"Mend that file, or unset {settings.TABLE}.")
 

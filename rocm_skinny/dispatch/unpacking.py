@@ -1,6 +1,5 @@
 """The stock path of a packed weight: unpack it, and call the library."""
 
-import functools
 import logging
 
 import torch
@@ -28,17 +27,23 @@ _kernel_works: dict[torch.device, bool] = {}
 def unpacked_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     if weight.format != PACKED12:
         return F.linear(x, weight.unpack(), weight.bias_in_order(bias))
-    unpack = functools.partial(_unpack_rows, weight)
     rows, height = len(weight), SCRATCH_BYTES // (weight.shape[1] * ELEMENT_BYTES) // 256 * 256
-    if rows <= height or (bias is not None and bias.shape[-1:] != (rows,)):
-        return F.linear(x, unpack(slice(None)), bias)
+    if rows <= height:
+        return F.linear(x, unpack_rows(weight), bias)
+    if bias is not None:
+        bias = bias.expand(*bias.shape[:-1], rows)
     pieces = [slice(first, first + height) for first in range(0, rows, height)]
     return torch.cat(
-        [F.linear(x, unpack(p), None if bias is None else bias[..., p]) for p in pieces], -1
+        [
+            F.linear(x, unpack_rows(weight, p), None if bias is None else bias[..., p])
+            for p in pieces
+        ],
+        -1,
     )
 
 
-def _unpack_rows(weight: PackedWeight, rows: slice) -> Tensor:
+def unpack_rows(weight: PackedWeight, rows: slice = slice(None)) -> Tensor:
+    """Of a packed12 weight."""
     planes, table = weight.codes[rows], weight.scales[rows]
     if is_compiling() or operators_intercepted() or not _takes_kernel(planes, table):
         return decode(planes, table)
@@ -51,6 +56,7 @@ def _takes_kernel(planes: Tensor, table: Tensor) -> bool:
         _kernel_works[planes.device] = _check_kernel(planes.device)
     return (
         _kernel_works.get(planes.device, False)
+        and len(planes) > 0
         and planes.is_contiguous()
         and table.is_contiguous()
         and planes.data_ptr() % VECTOR_BYTES == 0

@@ -22,18 +22,19 @@ _SIGN = -0x8000
 _BLOCK_ELEMENTS = 2**23
 
 
-def encode(weight: Tensor, least_slots: int = 0) -> tuple[Tensor, Tensor]:
+def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
     """(planes as bytes, table). Raises StaysDense."""
     check_packable(weight.shape, str(weight.dtype).removeprefix("torch."))
     rows, columns = weight.shape
+    # First, so that it takes a block of memory of its own, and none that a temporary has left.
+    planes = weight.new_empty(rows, columns // 4 * 3, dtype=torch.int16)
     blocks = weight.detach().resolve_neg().view(torch.int16).split(_block_rows(weight))
     bases, counts = (torch.cat(parts) for parts in zip(*map(_best_bases, blocks), strict=True))
     most = int(counts.max())
     # The table has to cost less than the planes save.
     if most > (room := min(MOST_ESCAPES, columns // 8 - 2)):
         raise StaysDense(f"a row has {most} weights far from the others in size, and {room} fit")
-    planes = weight.new_empty(rows, columns // 4 * 3, dtype=torch.int16)
-    table = weight.new_zeros(rows, 1 + max(most, min(least_slots, room)), dtype=torch.int32)
+    table = weight.new_zeros(rows, 1 + most, dtype=torch.int32)
     table[:, 0] = counts << 16 | bases << 7
     outputs = (tensor.split(_block_rows(weight)) for tensor in (planes, table))
     for parts in zip(blocks, *outputs, strict=True):

@@ -121,9 +121,14 @@ def as_packed12(planes: Tensor, table: Tensor) -> PackedWeight:
     return PackedWeight(planes, table, None, PACKED12, shape, torch.bfloat16)
 
 
-def pack_losslessly(weight: Tensor, least_slots: int = 0) -> PackedWeight:
-    """Raises StaysDense. Each row gets room for `least_slots` escapes, or as many as may fit."""
-    return as_packed12(*encode(weight, least_slots))
+def pack_losslessly(weight: Tensor) -> PackedWeight:
+    """Raises StaysDense."""
+    return as_packed12(*encode(weight))
+
+
+def kept_dense(weight: Tensor, reason: str) -> PackedWeight:
+    shape = weight.shape[0], weight.shape[1]
+    return PackedWeight(weight, weight.new_empty(0), None, DENSE, shape, weight.dtype, reason)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rocm_skinny.dispatch.route import KERNEL_DTYPES
-from rocm_skinny.kernels.format import DENSE, GROUPS, PACKED12, StaysDense
-from rocm_skinny.kernels.packed import PackedWeight, pack_losslessly
+from rocm_skinny.kernels.format import GROUPS, PACKED12, StaysDense
+from rocm_skinny.kernels.packed import PackedWeight, kept_dense, pack_losslessly
 from rocm_skinny.kernels.problem import DTYPES
 from rocm_skinny.quantise.wrap import from_codes
 
@@ -51,8 +51,7 @@ def _pack12(weight: Tensor, group_size: int | None) -> PackedWeight:
     try:
         return pack_losslessly(weight)
     except StaysDense as reason:
-        copy, shape = weight.clone(), (len(weight), weight.shape[1])
-        return PackedWeight(copy, copy.new_empty(0), None, DENSE, shape, copy.dtype, str(reason))
+        return kept_dense(weight.clone(), str(reason))
 
 
 def _round(weight: Tensor, format: str, group_size: int) -> tuple[Tensor, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -58,11 +59,9 @@ class _Config(Struct):
 
 def read_workloads(source: str, ranks: int) -> list[Workload]:
     """`source` is a folder, a safetensors file, a config or a hub name. Raises FileError."""
-    path = Path(os.path.expanduser(source))
-    if os.path.exists(path):
-        tensors, config = _read_local(path)
-    elif source.startswith((".", "/", "~")) or source.count("/") > 1:
-        raise FileError(source, "no such file or folder")
+    if path := _local_path(source):
+        files, config = _local_files(path)
+        tensors = read_shapes(files) if files else None
     else:
         tensors, config = _read_hub(source)
     head_dim = 1
@@ -78,37 +77,67 @@ def read_workloads(source: str, ranks: int) -> list[Workload]:
         raise FileError(source, error) from error
 
 
-def _read_local(path: Path) -> tuple[Tensors | None, Path]:
+def weight_files(source: str) -> list[Path]:
+    """A checkpoint's safetensors files. The hub's go into its cache. Raises FileError."""
+    if not (path := _local_path(source)):
+        import huggingface_hub as hub
+
+        with _asking_the_hub(source):
+            names = hub.get_safetensors_metadata(source).files_metadata
+            return [Path(hub.hf_hub_download(source, name)) for name in names]
+    if not (files := _local_files(path)[0]):
+        raise FileError(source, "it holds no safetensors file")
+    return files
+
+
+def _local_path(source: str) -> Path | None:
+    """None for a hub name."""
+    path = Path(os.path.expanduser(source))
+    if os.path.exists(path):
+        return path
+    if source.startswith((".", "/", "~")) or source.count("/") > 1:
+        raise FileError(source, "no such file or folder")
+    return None
+
+
+def _local_files(path: Path) -> tuple[list[Path], Path]:
+    """The weights, and the config."""
     if path.suffix == ".safetensors" and path.is_file():
-        return _read_headers([path]), path.with_name(_CONFIG)
+        return [path], path.with_name(_CONFIG)
     if path.name == _INDEX:
         path = path.parent
     if not path.is_dir():
-        return None, path
+        return [], path
     files = sorted(path.glob("*.safetensors"))
     if files and (path / _INDEX).exists():  # a folder may hold the weights a second time
         names = set(read_json(path / _INDEX, _Index).weight_map.values())
         files = [path / name for name in sorted(names)]
-    return _read_headers(files) if files else None, path / _CONFIG
+    return files, path / _CONFIG
 
 
 def _read_hub(name: str) -> tuple[Tensors | None, Path]:
     import huggingface_hub as hub
 
-    try:
+    with _asking_the_hub(name):
         config, tensors = Path(hub.hf_hub_download(name, _CONFIG)), None
         with contextlib.suppress(
             hub.errors.NotASafetensorsRepoError, hub.errors.OfflineModeIsEnabled
         ):
             files = hub.get_safetensors_metadata(name).files_metadata.values()
             tensors = _unquantised({key: t for file in files for key, t in file.tensors.items()})
-    except Exception as error:  # the hub's errors, and its HTTP client's, share no base class
-        cause = " ".join(str(error).split())[:300]
-        raise FileError(name, f"not a preset or a path, and the hub says: {cause}") from error
     return tensors, config
 
 
-def _read_headers(paths: list[Path]) -> Tensors:
+@contextlib.contextmanager
+def _asking_the_hub(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's errors, and its HTTP client's, share no base class
+        cause = " ".join(str(error).split())[:300]
+        raise FileError(name, f"not a preset or a path, and the hub says: {cause}") from error
+
+
+def read_shapes(paths: list[Path]) -> Tensors:
     tensors: dict[str, _Tensor] = {}
     for path in paths:
         try:

@@ -67,7 +67,7 @@ def model_workloads(
 
     Raises ValueError if there are none, or if one cannot be shared out among the ranks.
     """
-    layers, head = _linear_layers(tensors)
+    layers, heads = _linear_layers(tensors)
     if not layers:
         raise ValueError("it has no unquantised linear layers")
     fused: dict[str, Matmul] = {}
@@ -78,7 +78,7 @@ def model_workloads(
         earlier = fused[key].out_features if key in fused else 0
         fused[key] = shard._replace(out_features=earlier + shard.out_features)
     in_vllm, in_transformers = Counter(fused.values()), Counter(layers.values())
-    if head:
+    for head in heads.values():
         padded = -(-head.out_features // _VOCABULARY_STEP) * _VOCABULARY_STEP
         in_vllm[head._replace(out_features=_divide("the vocabulary", padded, ranks))] += 1
         in_transformers[head] += 1
@@ -90,9 +90,15 @@ def model_workloads(
     ]
 
 
-def _linear_layers(tensors: Tensors) -> tuple[dict[str, Matmul], Matmul | None]:
+def linear_weights(tensors: Tensors) -> set[str]:
+    """The names of the blocks' weights and of the head's."""
+    layers, head = _linear_layers(tensors)
+    return {f"{path}.weight" for path in [*layers, *head]} if layers else set()
+
+
+def _linear_layers(tensors: Tensors) -> tuple[dict[str, Matmul], dict[str, Matmul]]:
     """The blocks' layers by path, and the head, which a tied model stores as its embedding."""
-    layers, head = {}, None
+    layers, head = {}, dict[str, Matmul]()
     for name, shape in tensors.items():
         path, _, kind = name.rpartition(".")
         if kind != "weight" or len(shape) != 2 or 0 in shape:
@@ -100,8 +106,8 @@ def _linear_layers(tensors: Tensors) -> tuple[dict[str, Matmul], Matmul | None]:
         own, bias = path.rpartition(".")[2], tensors.get(f"{path}.bias")
         transposed = bias == (shape[1],)  # as GPT-2 stores its layers
         matmul = Matmul(shape[transposed], shape[not transposed], bias is not None)
-        if own in _HEAD or (own in _TOKEN_EMBEDDING and head is None):
-            head = matmul
+        if own in _HEAD or (own in _TOKEN_EMBEDDING and not head):
+            head = {path: matmul}
         elif own not in _TOKEN_EMBEDDING and not _SKIPPED.search(path):
             layers[path] = matmul
     return layers, head

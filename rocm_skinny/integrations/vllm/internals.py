@@ -7,7 +7,7 @@ from torch.distributed import ProcessGroup
 from vllm import __version__ as version
 from vllm import envs
 from vllm.compilation.passes import inductor_pass
-from vllm.config import CompilationConfig, get_current_vllm_config_or_none
+from vllm.config import CompilationConfig, ModelConfig, get_current_vllm_config_or_none
 from vllm.distributed import get_tp_group, model_parallel_is_initialized
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
@@ -31,6 +31,7 @@ __all__ = [
     "STOCK_LAYERS",
     "STOCK_METHODS",
     "LinearBase",
+    "ParallelLMHead",
     "ReplicatedLinear",
     "VocabParallelEmbedding",
     "captures_graphs",
@@ -40,10 +41,13 @@ __all__ = [
     "end_a_compile_range_at",
     "envs",
     "fewest_tokens_being_compiled",
+    "has_kernels_of_its_own",
     "loaders",
     "loading",
+    "pools_weights",
     "tensor_parallel_group",
     "version",
+    "vocabulary_is_read_directly",
 ]
 
 STOCK_METHODS = UnquantizedLinearMethod, UnquantizedEmbeddingMethod
@@ -85,6 +89,25 @@ def compiles() -> bool:
 def compiles_with_inductor() -> bool:
     config = get_current_vllm_config_or_none()
     return config is not None and config.compilation_config.backend == "inductor"
+
+
+def pools_weights() -> bool:
+    config = get_current_vllm_config_or_none()
+    model = config and config.model_config
+    return bool(model and (model.enable_sleep_mode or model.enable_cumem_allocator))
+
+
+def has_kernels_of_its_own(model: object) -> bool:
+    """vLLM keeps the models that it has specialised for certain GPUs in a package of their own."""
+    return type(model).__module__.startswith("vllm.models.")
+
+
+def vocabulary_is_read_directly(layer: VocabParallelEmbedding) -> bool:
+    """Whether its weight may be used without a call to its method."""
+    config = get_current_vllm_config_or_none()
+    model = config.model_config
+    fused = getattr(layer, "use_fused_embedding", False) and not isinstance(layer, ParallelLMHead)
+    return bool(fused or config.speculative_config or (model and model.head_dtype != model.dtype))
 
 
 def tensor_parallel_group() -> ProcessGroup | None:
@@ -141,6 +164,9 @@ for _owner, _name in [
     (CompilationConfig, "cudagraph_mode"),
     (CompilationConfig, "compile_mm_encoder"),
     (CompilationConfig, "compile_ranges_endpoints"),
+    (ModelConfig, "enable_cumem_allocator"),
+    (ModelConfig, "enable_sleep_mode"),
+    (ModelConfig, "head_dtype"),
     (inductor_pass, "_pass_context"),
 ]:
     if not hasattr(_owner, _name):

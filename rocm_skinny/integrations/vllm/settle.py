@@ -17,7 +17,6 @@ from rocm_skinny.integrations.vllm.kinds import Kind, Tiles
 from rocm_skinny.integrations.vllm.ranks import Proposal, agree
 from rocm_skinny.kernels.launcher import BuildError, preload
 from rocm_skinny.kernels.packed import Weight
-from rocm_skinny.kernels.problem import MAX_TOKENS
 from rocm_skinny.kernels.variant import Variant
 
 
@@ -42,7 +41,7 @@ def _winners(kind: Kind, layer: Layer) -> Tiles:
     database, rival = database_of(layer.device), kind.rival
     plans = {
         cell: plan
-        for cell in itertools.product(range(1, MAX_TOKENS + 1), kind.biases)
+        for cell in itertools.product(range(1, kind.problem.most_tokens + 1), kind.biases)
         if (plan := database.plan(kind.problem_at(*cell), rival.name, rival.modes))
     }
     tiles = {cell: plan.tile for cell, plan in plans.items() if plan.tile}

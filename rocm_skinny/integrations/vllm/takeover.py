@@ -11,13 +11,14 @@ from torch import nn
 from rocm_skinny import settings
 from rocm_skinny.dispatch.operands import Unsupported, describe
 from rocm_skinny.dispatch.plan import refusal
-from rocm_skinny.integrations.vllm import internals, logger, op, quantised_op
+from rocm_skinny.integrations.vllm import internals, logger, op, packed_op, packing, quantised_op
 from rocm_skinny.integrations.vllm.internals import current_platform, envs
 from rocm_skinny.integrations.vllm.kinds import DenseKind, Kind
+from rocm_skinny.integrations.vllm.packed_op import PackedKind
 from rocm_skinny.integrations.vllm.quantised_kind import QuantisedKind
 from rocm_skinny.integrations.vllm.settle import settle
 from rocm_skinny.integrations.vllm.stock_layouts import kernel_of, read_weight, shape_of
-from rocm_skinny.kernels.format import format_of
+from rocm_skinny.kernels.format import DENSE, PACKED12, format_of
 from rocm_skinny.kernels.launcher import gpu_of
 from rocm_skinny.kernels.packed import PackedWeight, dtype_name
 from rocm_skinny.kernels.problem import SKINNY_TOKENS, Problem
@@ -27,6 +28,24 @@ _KIND = "_rocm_skinny_kind"
 _LEFT = "_rocm_skinny_left"
 _ABSURD_SCALE = 1e38
 _LAYERS = internals.LinearBase, internals.VocabParallelEmbedding
+
+
+def pack_model(model: nn.Module) -> None:
+    """Call before `take_over`. A layer whose packed weight finds no kernel gets its own back."""
+    if packing.was_packed(model) or not internals.loading():
+        return
+    packing.pack_layers(model, [x for x in model.modules() if _is_dense(x) and _may_take(x)])
+    packed: list[Any] = [layer for layer in model.modules() if packing.is_packed(layer)]
+    take_over(packed, whole_model=True)
+    for reason in set(filter(None, (getattr(layer, _LEFT) for layer in packed))):
+        stores = {layer.weight.store for layer in packed if getattr(layer, _LEFT) == reason}
+        failed = [layer for layer in packed if layer.weight.store in stores]
+        packed = [layer for layer in packed if layer not in failed]
+        for layer in failed:
+            _leave(layer, reason)
+            vars(layer).pop(_KIND, None)
+        packing.unpack_layers(failed, reason)
+    op.packed_layers.update(name for name, x in model.named_modules() if packing.is_packed(x))
 
 
 def take_over(modules: Iterable[nn.Module], whole_model: bool = False) -> None:
@@ -63,7 +82,7 @@ def take_over(modules: Iterable[nn.Module], whole_model: bool = False) -> None:
     ends = {name: op.kinds[name].router.most_tokens for name in compiled if op.kinds[name].tiles}
     # Inside our op, a quantised layer's stock path would lose its fusions.
     exact = {end for name, end in ends.items() if op.kinds[name].problem.quantisation}
-    dense = [end for name, end in ends.items() if not op.kinds[name].problem.quantisation]
+    dense = [end for name, end in ends.items() if op.kinds[name].problem.format == DENSE]
     for end in exact | ({max(SKINNY_TOKENS, *dense)} if dense else set()):
         internals.end_a_compile_range_at(end)
 
@@ -79,7 +98,8 @@ def summarise(model: nn.Module) -> str:
     )
     total = reasons.total()
     taken = f"took {reasons.pop(None, 0)} of {total} linear and vocabulary layers"
-    return "; ".join([taken, *(f"left {count}: {reason}" for reason, count in reasons.items())])
+    parts = [taken, *(f"left {count}: {reason}" for reason, count in reasons.items())]
+    return "; ".join([*parts, packing.summarise(model)] if packing.was_packed(model) else parts)
 
 
 def engine_reason() -> str | None:
@@ -102,8 +122,21 @@ def _is_dense(layer: Any) -> bool:
     return type(getattr(layer, "quant_method", None)) in internals.STOCK_METHODS
 
 
+def _may_take(layer: Any) -> bool:
+    try:
+        _problem(layer)
+    except Unsupported:
+        return False
+    return True
+
+
 def _take(layer: Any, name: str) -> None:
-    if _is_dense(layer):
+    if isinstance(op.kinds[name], PackedKind):
+        method = layer.quant_method
+        method.apply = functools.partial(packed_op.apply, name, method)
+        if isinstance(layer, internals.VocabParallelEmbedding):
+            method.embedding = functools.partial(packed_op.embedding, method)
+    elif _is_dense(layer):
         layer.quant_method.apply = functools.partial(op.apply, name)
     else:
         kernel = kernel_of(layer)
@@ -114,7 +147,8 @@ def _take(layer: Any, name: str) -> None:
 
 def _leave(layer: Any, reason: str) -> None:
     if _is_dense(layer):
-        vars(layer.quant_method).pop("apply", None)
+        for method in "apply", "embedding":
+            vars(layer.quant_method).pop(method, None)
     else:
         vars(kernel_of(layer)).pop("apply_weights", None)
     setattr(layer, _LEFT, reason)
@@ -126,7 +160,8 @@ def _kind(layer: Any) -> Kind:
         return known
     if not internals.loading():
         raise Unsupported(getattr(layer, _LEFT, None) or "it was loaded after the engine started")
-    return (QuantisedKind if problem.quantisation else DenseKind)(layer, problem)
+    by_format: dict[str, type[Kind]] = {DENSE: DenseKind, PACKED12: PackedKind}
+    return by_format.get(problem.format, QuantisedKind)(layer, problem)
 
 
 def _layer_reason(layer: Any) -> str | None:
@@ -145,7 +180,7 @@ def _problem(layer: Any) -> Problem:
     if reason := engine_reason() or _layer_reason(layer):
         raise Unsupported(reason)
     if _is_dense(layer):
-        weight = layer.weight.data
+        weight = layer.weight.store.weight if packing.is_packed(layer) else layer.weight.data
     else:
         weight = read_weight(kernel_of(layer), layer, shape_of(layer), layer.params_dtype)
     gpu = gpu_of(weight.device)
@@ -156,7 +191,8 @@ def _problem(layer: Any) -> Problem:
     if isinstance(weight, PackedWeight):
         x = torch.empty(1, weight.shape[1], dtype=weight.dtype, device=weight.device)
         problem, _ = describe(x, weight, None)
-        _check_scales(layer, weight)
+        if problem.quantisation:
+            _check_scales(layer, weight)
     else:
         problem, _ = describe(weight[:1], weight, None)
     if reason := refusal(problem, gpu):

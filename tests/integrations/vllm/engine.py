@@ -21,10 +21,10 @@ if not ON_GPU:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", USE_HUB_KERNELS="0")
     from tests.integrations.vllm import cpu_engine  # noqa: F401
 
-from rocm_skinny.dispatch.table import SKINNY_STEPS, Entry  # noqa: E402
+from rocm_skinny.dispatch.table import Entry  # noqa: E402
 
 # The races run, but the tests count kernels and share the GPU, so they fix who wins.
-Entry.wins = lambda entry, modes: entry.problem.tokens in SKINNY_STEPS
+Entry.wins = lambda entry, modes: entry.problem.is_always_raced
 
 
 class Probe:

@@ -108,6 +108,25 @@ def test_lora(engine):
     assert min(counts(ours["lora"])) >= KERNELS
 
 
+def test_a_packed_engine_after_a_dense_one_and_a_reload(engine):
+    dense, _ = engine({})
+    ours, log = engine({}, "reload", ROCM_SKINNY_PACK="1")
+    assert "packed 9 weights" in log
+    for records in ours.values():
+        assert_agree(records, dense["start"])
+        assert min(counts(records)) >= KERNELS + BLOCK_MATMULS  # the prefill's too
+        assert not any(counts(records, "builds"))
+
+
+@pytest.mark.gpu
+def test_lora_on_packed_weights(engine):
+    options = EAGER | {"enable_lora": True}
+    stock, _ = engine(options, "lora", **NOT_INSTALLED)
+    ours, log = engine(options, "lora", ROCM_SKINNY_PACK="1")
+    assert "packed 9 weights" in log
+    assert_agree(ours["lora"], stock["lora"])
+
+
 @pytest.mark.gpu
 def test_offloaded_weights_stay_stock(engine):
     # In 0.26 only the older runner offloads.

@@ -11,7 +11,7 @@ from rocm_skinny.calibration import calibrate
 from rocm_skinny.dispatch.database import database_of
 from tests.clock import Clock
 from tests.integrations.vllm.layers import build, distributed, finish_loading
-from tests.support import DEVICE, small_integers
+from tests.support import DEVICE, assert_right, randn, small_integers
 
 
 def run_rank(rank, store):
@@ -52,6 +52,33 @@ def run_rank(rank, store):
 @pytest.mark.interpreter
 def test_two_ranks(tmp_path):
     torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)
+
+
+def pack_rank(rank, store):
+    """Only rank 0's shard of the second layer can be packed."""
+    from unittest import mock
+
+    from vllm.model_executor.layers.linear import ColumnParallelLinear
+    from vllm.model_executor.model_loader import base_loader
+
+    os.environ["ROCM_SKINNY_PACK"] = "1"
+    torch.manual_seed(0)
+    weights, x = randn(2, 32, 64), randn(3, 64)
+    weights[1, 16:, ::2] = 0
+    with distributed(store, rank, ranks=2):
+        model = torch.nn.Sequential(*(build(ColumnParallelLinear, 64, 32, False) for _ in weights))
+        for layer, weight in zip(model, weights, strict=True):
+            layer.weight.weight_loader(layer.weight, weight)
+        base_loader.process_weights_after_loading(model, mock.Mock(), DEVICE)
+        assert [hasattr(layer.weight, "store") for layer in model] == [True, rank == 0]
+        for layer, weight in zip(model, -weights, strict=True):
+            layer.weight.weight_loader(layer.weight, weight)
+            assert_right(layer(x)[0], x, weight.chunk(2)[rank])
+
+
+@pytest.mark.interpreter
+def test_two_ranks_pack_their_own_shards(tmp_path):
+    torch.multiprocessing.spawn(pack_rank, (tmp_path / "store",), nprocs=2)
 
 
 def calibrate_rank(rank, folder):

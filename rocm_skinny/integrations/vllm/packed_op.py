@@ -1,0 +1,86 @@
+"""The `apply` and `embedding` of a layer whose weight is packed12. No token count is stock here."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from rocm_skinny.dispatch.route import Router
+from rocm_skinny.dispatch.unpacking import unpack_rows, unpacked_linear
+from rocm_skinny.integrations.vllm import op
+from rocm_skinny.integrations.vllm.kinds import Kind
+from rocm_skinny.integrations.vllm.packing import is_packed
+from rocm_skinny.kernels.packed import PackedWeight, as_packed12
+from rocm_skinny.kernels.problem import Problem
+from rocm_skinny.packed_parameter import slots
+from rocm_skinny.parts import linear_in_parts
+
+_library = torch.library.Library("rocm_skinny", "FRAGMENT")
+
+
+class PackedKind(Kind):
+    def __init__(self, layer: Any, problem: Problem) -> None:
+        super().__init__(layer, problem)
+        rival = self._rival(layer, "unpack", unpacked_linear, Router.try_kernel)
+        self.rival = dataclasses.replace(rival, most_copies=2)
+        self.name = (
+            f"{problem.format} {problem.out_features}x{problem.in_features} "
+            f"slots={slots(self.weight_of(layer))} bias={self.biases[-1]} {rival.name} "
+            f"{rival.modes[-1]}"
+        )
+
+    def weight_of(self, layer: Any) -> PackedWeight:
+        return layer.weight.store.weight
+
+
+def apply(name: str, method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With `name` and `method` bound, this replaces the method's `apply`."""
+    if not is_packed(layer):  # it has been given another weight
+        return type(method).apply(method, layer, x, bias)
+    weight = layer.weight.store.weight
+    if is_compiling():
+        return torch.ops.rocm_skinny.vllm_packed(x, weight.codes, weight.scales, bias, name)
+    return _linear(name, x, weight, bias)
+
+
+def embedding(method: Any, layer: Any, ids: Tensor) -> Tensor:
+    if not is_packed(layer):
+        return type(method).embedding(method, layer, ids)
+    weight = layer.weight.store.weight
+    return torch.ops.rocm_skinny.vllm_packed_rows(weight.codes, weight.scales, ids)
+
+
+def _linear(name: str, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    router = op.kinds[name].router
+    out = router.try_kernel(x, weight, bias)
+    return linear_in_parts(router, x, weight, bias).contiguous() if out is None else out
+
+
+def _packed(x: Tensor, planes: Tensor, table: Tensor, bias: Tensor | None, name: str) -> Tensor:
+    return _linear(name, x, as_packed12(planes, table), bias)
+
+
+def _fake(x: Tensor, planes: Tensor, table: Tensor, bias: Tensor | None, name: str) -> Tensor:
+    return x.new_empty((*x.shape[:-1], planes.shape[0]))
+
+
+def _rows(planes: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+    # Gathering bytes one by one would be slower.
+    words, lines = (t.view(torch.int32).index_select(0, ids.flatten()) for t in (planes, table))
+    return unpack_rows(as_packed12(words.view(torch.uint8), lines)).unflatten(0, ids.shape)
+
+
+def _fake_rows(planes: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+    return planes.new_empty((*ids.shape, planes.shape[1] // 3 * 2), dtype=torch.bfloat16)
+
+
+_library.define(
+    "vllm_packed(Tensor x, Tensor planes, Tensor table, Tensor? bias, str name) -> Tensor"
+)
+_library.impl("vllm_packed", _packed, "CompositeExplicitAutograd")
+torch.library.register_fake("rocm_skinny::vllm_packed", _fake, lib=_library)
+_library.define("vllm_packed_rows(Tensor planes, Tensor table, Tensor ids) -> Tensor")
+_library.impl("vllm_packed_rows", _rows, "CompositeExplicitAutograd")
+torch.library.register_fake("rocm_skinny::vllm_packed_rows", _fake_rows, lib=_library)

@@ -1,0 +1,55 @@
+"""`rocm-skinny pack`"""
+
+import re
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from rocm_skinny.kernels.packed import PackedWeight
+from tests.integrations.checkpoints import tiny_model
+from tests.support import invoke
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny_model().save_pretrained(tmp_path, max_shard_size="500KB")
+    return tmp_path
+
+
+def test_a_sharded_checkpoint_is_measured_and_left_as_it_is(folder):
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    result = invoke("pack", folder)
+    assert result.exit_code == 0
+    assert re.search(r"down_proj 256x384 +2 +0.4 +7[56].\d% +0.0\d+% +\d +1.3\dx", result.output)
+    assert "embed_tokens 512x256" in result.output
+    assert "15 of 15 weights pack" in result.output
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_it_says_why_layers_stay_dense(tmp_path):
+    save_file({"[b]a.fc.weight": torch.ones(4, 64).half()}, tmp_path / "m.safetensors")
+    output = invoke("pack", tmp_path / "m.safetensors").output
+    assert "1 of fc 4x64 stay dense: only bfloat16 packs" in output
+    assert re.search(r"all +1 .*100.0%.* 1.00x +1.00x", output)
+
+
+def test_a_lost_bit_fails_the_command(folder, monkeypatch):
+    unpack = PackedWeight.unpack
+    monkeypatch.setattr(PackedWeight, "unpack", lambda weight: -unpack(weight))
+    result = invoke("pack", folder)
+    assert result.exit_code == 1
+    assert "does not survive packing" in result.output
+
+
+def test_bad_checkpoints_get_a_message(folder):
+    shard = sorted(folder.glob("*.safetensors"))[0]
+    shard.write_bytes(shard.read_bytes()[:-100])
+    for source, cause in [
+        (folder, f"{shard}: damaged or cut off"),
+        (folder / "config.json", "no safetensors file"),
+        (folder / "missing", "no such file"),
+    ]:
+        result = invoke("pack", source)
+        assert result.exit_code == 1
+        assert cause in result.output

@@ -1,0 +1,153 @@
+"""ROCM_SKINNY_PACK=1 on vLLM's real layers."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from vllm import envs
+from vllm.model_executor.layers.linear import QKVParallelLinear, ReplicatedLinear, RowParallelLinear
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.model_loader import base_loader, reload
+
+from rocm_skinny.integrations.vllm import internals, op, register, settle
+from rocm_skinny.integrations.vllm.packing import is_packed
+from rocm_skinny.integrations.vllm.takeover import summarise
+from rocm_skinny.kernels.launcher import BuildError
+from rocm_skinny.settings import SettingError
+from tests.integrations.vllm.layers import build, compile_for_range
+from tests.kernels.test_packed12 import with_escapes
+from tests.support import DEVICE, assert_right, randn, same_bits
+
+pytestmark = pytest.mark.usefixtures("vllm_config")
+
+
+@pytest.fixture(autouse=True)
+def _packing(monkeypatch):
+    monkeypatch.setenv("ROCM_SKINNY_PACK", "1")
+    monkeypatch.setattr(op, "packed_layers", set())
+
+
+def load(*layers):
+    """(the model, its layers' weights)"""
+    model, weights = nn.Sequential(*layers), [layer.weight.data.clone() for layer in layers]
+    base_loader.process_weights_after_loading(model, mock.Mock(), DEVICE)
+    return model, weights
+
+
+def assert_serves(layer, weight, launches, tokens=2, form="packed12"):
+    x = randn(tokens, weight.shape[1])
+    assert_right(layer(x)[0], x, weight, layer.bias)
+    assert launches.pop().problem.format == form
+
+
+def test_every_token_count_runs_from_the_packed_copy(launches):
+    model, (weight,) = load(layer := build(RowParallelLinear, 128, 32))
+    for tokens in 1, 9, 40, 200:
+        assert_serves(layer, weight, launches, tokens)
+    x = randn(300, 128)
+    torch.testing.assert_close(layer(x)[0], nn.functional.linear(x, weight, layer.bias))
+    assert "packed 1 weights" in summarise(model)
+    assert same_bits(model.state_dict()["0.weight"].cpu().clone(), weight.cpu())
+
+
+def test_compiled_for_any_range(launches):
+    _, (weight,) = load(layer := build(RowParallelLinear, 128, 32))
+    x = randn(20, 128)
+    out, code = compile_for_range(layer, x, 17, 4096)
+    assert_right(out, x, weight, layer.bias)
+    assert "vllm_packed" in code
+    assert len(launches) == 1
+
+
+def test_a_shard_loads_into_the_packed_weight_where_it_lies(launches):
+    _, (weight,) = load(layer := build(QKVParallelLinear, 128, 8, 2))
+    addresses = [tensor.data_ptr() for tensor in layer.weight.store.weight.tensors]
+    weight[16:32] = with_escapes(16, 128, most=2)
+    layer.weight.weight_loader(layer.weight, weight[16:32], "k")
+    assert_serves(layer, weight, launches)
+    assert [tensor.data_ptr() for tensor in layer.weight.store.weight.tensors] == addresses
+
+
+def test_values_that_do_not_fit_are_an_error(launches):
+    _, (weight,) = load(layer := build(RowParallelLinear, 128, 32))
+    with pytest.raises(RuntimeError, match=r"has 12 escapes.* without ROCM_SKINNY_PACK"):
+        layer.weight.weight_loader(layer.weight, with_escapes(32, 128, most=12))
+    assert_serves(layer, weight, launches)
+
+
+def test_a_layerwise_reload(launches):
+    layer, new = build(RowParallelLinear, 128, 32, bias=False), with_escapes(32, 128, most=2)
+    with DEVICE:
+        reload.record_metadata_for_reloading(layer)
+    model, _ = load(layer)
+    store = layer.weight.store
+    reload.initialize_layerwise_reload(model)
+    layer.weight.weight_loader(layer.weight, new)
+    reload.finalize_layerwise_reload(model, mock.Mock())
+    assert_serves(layer, new, launches)
+    assert layer.weight.store is store
+
+
+def test_another_weight_takes_its_place():
+    load(layer := build(RowParallelLinear, 128, 32))
+    layer.weight, x = nn.Parameter(randn(32, 128), requires_grad=False), randn(2, 128)
+    layer.cpu_linear = nn.functional.linear
+    torch.testing.assert_close(layer(x)[0], nn.functional.linear(x, layer.weight, layer.bias))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_vocabulary(tied, launches):
+    embedding, head = build(VocabParallelEmbedding, 64, 128), build(ParallelLMHead, 64, 128)
+    model, weights = load(embedding, head.tie_weights(embedding) if tied else head)
+    assert (is_packed(embedding), is_packed(head)) == (tied, True)
+    assert ("only looked up" in summarise(model)) != tied
+    ids, x = torch.tensor([[3, 63], [0, 3]], device=DEVICE), randn(2, 128)
+    assert same_bits(embedding(ids), weights[0][ids])
+    assert_right(LogitsProcessor(64)._get_logits(x, head, None), x, weights[1])
+    assert launches.pop().problem.format == "packed12"
+
+
+def test_what_stays_dense_takes_the_dense_kernels(launches):
+    layers = [build(kind, 128, 32) for kind in (ReplicatedLinear, *[RowParallelLinear] * 2)]
+    layers[1].weight.data[:, ::2] = 0
+    model, weights = load(*layers)
+    for layer, weight, form in zip(layers, weights, ["dense", "dense", "packed12"], strict=True):
+        assert_serves(layer, weight, launches, form=form)
+    assert "left 1 dense: replicated" in summarise(model)
+    assert "left 1 dense: a row has 64 weights" in summarise(model)
+    assert "'2'" in envs.environment_variables["ROCM_SKINNY_LAYERS"]()
+
+
+def test_sleep_mode_stays_dense(monkeypatch, launches):
+    monkeypatch.setattr(internals, "pools_weights", lambda: True)
+    model, (weight,) = load(layer := build(RowParallelLinear, 128, 32))
+    assert_serves(layer, weight, launches, form="dense")
+    assert "sleep mode" in summarise(model)
+
+
+def test_a_layer_whose_packed_kernels_do_not_build_gets_its_weight_back(monkeypatch, launches):
+    def preload(variants, _):
+        if any(variant.format == "packed12" for variant in variants):
+            raise BuildError("no compiler")
+
+    monkeypatch.setattr(settle, "preload", preload)
+    layer = build(RowParallelLinear, 128, 32)
+    original = type(layer.weight)
+    model, (weight,) = load(layer)
+    assert type(layer.weight) is original
+    assert_serves(layer, weight, launches, form="dense")
+    assert "left 1 dense: no compiler" in summarise(model)
+
+
+def test_nothing_is_packed_unless_asked(monkeypatch):
+    monkeypatch.delenv("ROCM_SKINNY_PACK")
+    model, _ = load(build(RowParallelLinear, 128, 32))
+    assert not is_packed(model[0])
+    monkeypatch.setenv("ROCM_SKINNY_PACK", "12")
+    with pytest.raises(SettingError, match="ROCM_SKINNY_PACK='12'"):
+        register()
