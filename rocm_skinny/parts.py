@@ -7,21 +7,28 @@ from rocm_skinny.dispatch.route import PLAIN_TENSORS, Router, needs_torch
 from rocm_skinny.dispatch.unpacking import unpacked_linear
 from rocm_skinny.kernels.format import PACKED12
 from rocm_skinny.kernels.packed import PackedWeight
-from rocm_skinny.kernels.problem import SKINNY_TOKENS
+from rocm_skinny.kernels.problem import SKINNY_TOKENS, VECTOR_BYTES
+from rocm_skinny.torch_internals import operators_intercepted
 
 _MOST_TOKENS = 16 * SKINNY_TOKENS
 
 
 def parts_of(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> tuple[Tensor, ...]:
     """Aligned copies of x's rows, or none if the call cannot be split."""
-    if type(x) not in PLAIN_TENSORS or needs_torch(x, weight, bias):
+    if type(x) not in PLAIN_TENSORS or needs_torch(x, weight, bias) or operators_intercepted():
         return ()
     if x.layout != torch.strided or x.is_nested or (bias is not None and bias.dim() > 1):
         return ()
     if x.dim() == 0 or not 0 < x.numel() <= _MOST_TOKENS * x.shape[-1]:
         return ()
-    rows = x.clone(memory_format=torch.contiguous_format).view(-1, x.shape[-1])
-    return rows.split(_MOST_TOKENS if weight.format == PACKED12 else SKINNY_TOKENS)
+    if weight.format != PACKED12:
+        return _aligned_rows(x).split(SKINNY_TOKENS)
+    # One kernel takes it whole, so only a copy could change anything.
+    return () if x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0 else (_aligned_rows(x),)
+
+
+def _aligned_rows(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format).view(-1, x.shape[-1])
 
 
 def linear_in_parts(router: Router, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:

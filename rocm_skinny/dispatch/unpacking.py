@@ -42,9 +42,9 @@ def unpacked_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Ten
     )
 
 
-def unpack_rows(weight: PackedWeight, rows: slice = slice(None)) -> Tensor:
+def unpack_rows(weight: PackedWeight, rows: slice | None = None) -> Tensor:
     """Of a packed12 weight."""
-    planes, table = weight.codes[rows], weight.scales[rows]
+    planes, table = (t[rows] if rows else t for t in weight.tensors)
     if is_compiling() or operators_intercepted() or not _takes_kernel(planes, table):
         return decode(planes, table)
     with torch.cuda.device_of(planes):
