@@ -13,12 +13,25 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import triton
+from triton.compiler import ASTSource
 
 from rocm_skinny.arch import ARCHITECTURES, Gpu, triton_release
+from rocm_skinny.calibration.candidates import tiles_to_race
 from rocm_skinny.dispatch.plan import refusal
 from rocm_skinny.dispatch.rules import rule_tile
-from rocm_skinny.kernels.code import Code, read_code, weight_bytes_loaded, weight_load_widths
-from rocm_skinny.kernels.format import DENSE, format_of
+from rocm_skinny.dispatch.table import steps_of
+from rocm_skinny.kernels import unpack
+from rocm_skinny.kernels.build import target_of
+from rocm_skinny.kernels.code import (
+    Code,
+    code_of,
+    load_widths,
+    read_code,
+    weight_bytes_loaded,
+    weight_load_widths,
+)
+from rocm_skinny.kernels.format import DENSE, PACKED12, format_of
+from rocm_skinny.kernels.formats.packed12 import PLANES
 from rocm_skinny.kernels.problem import DTYPES, ELEMENT_BYTES, SKINNY_TOKENS, VECTOR_BYTES, Problem
 from rocm_skinny.kernels.variant import Variant
 
@@ -26,9 +39,10 @@ REPORTS = Path(__file__).parents[1] / "kernels"
 MOST_RDNA_REGISTERS = 128
 # Instructions per 16 weight bytes on gfx1151 in bf16, by token count.
 STRIX_HALO_BUDGET = {1: 12, 5: 40}
-# The same for a quantised weight, in either dtype: what the GPU can issue while the bytes arrive.
+# The same for a packed weight, in either dtype: what the GPU can issue while the bytes arrive.
 DECODE_BUDGETS = {
     "gfx1151": dict.fromkeys(range(1, 6), 448),
+    "gfx1150": dict.fromkeys(range(1, 6), 382),
     "gfx1100": dict.fromkeys(range(1, 6), 256),
     "gfx942": {1: 128},
 }
@@ -44,12 +58,17 @@ TILED_FORMATS = (
     *("int8-machete", "int4-g32-marlin", "int4-g64-zeros-marlin", "int4-g128-marlin"),
     *("int8-marlin", "fp8-marlin", "fp8-g128-marlin"),
 )
-FORMATS = DENSE, *ROW_FORMATS, *TILED_FORMATS
+FORMATS = DENSE, *ROW_FORMATS, *TILED_FORMATS, PACKED12
 # On both sides of every threshold in the rules; rows are multiples of the compute units.
 ROWS_PER_UNIT = 1, 4, 5, 32, 33, 36, 48, 49, 96
 IN_FEATURES = 64, 128, 256, 512, 1000, 1001, 1024, 2048, 4096, 2**17
+# Long enough for every rule's most waves. No rule for packed12 looks at the number of rows.
+LONG_ROW = 4096
 # A prime, so that successive turns differ in dtype and bias too, and visit every variant.
 _STRIDE = 13
+_AMD_WAIT = "vmcnt|s_wait_loadcnt"
+# Of x in packed12, for each run of the weight.
+_MOST_BATCHES = 3
 
 
 def selectable(gpu: Gpu, token_counts: Sequence[int], form: str) -> list[Variant]:
@@ -64,6 +83,23 @@ def selectable(gpu: Gpu, token_counts: Sequence[int], form: str) -> list[Variant
             if not refusal(problem, gpu) and (tile := rule_tile(problem, gpu)):
                 variants.add(Variant.of(tile, problem, gpu.arch))
     return sorted(variants, key=lambda variant: tuple(vars(variant).values()))
+
+
+def packed12_variants(
+    gpu: Gpu, token_counts: Sequence[int], everything: bool
+) -> dict[Variant, bool]:
+    """Each with whether a rule selects it. `everything` adds short rows and the rules' rivals."""
+    assert gpu.arch is not None
+    rules, rivals = [], []
+    for tokens, has_bias, in_features in itertools.product(
+        token_counts, (False, True), IN_FEATURES if everything else [LONG_ROW]
+    ):
+        problem = Problem(tokens, 4096, in_features, has_bias=has_bias, format=PACKED12)
+        if not refusal(problem, gpu) and (tile := rule_tile(problem, gpu)):
+            rules.append(Variant.of(tile, problem, gpu.arch))
+            if everything and in_features == LONG_ROW:
+                rivals += [Variant.of(t, problem, gpu.arch) for t in tiles_to_race(problem, gpu)]
+    return {variant: variant in rules for variant in rules + rivals}
 
 
 def sample(variants: list[Variant]) -> list[Variant]:
@@ -81,16 +117,25 @@ def sample(variants: list[Variant]) -> list[Variant]:
 
 def requirements(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
     yield "no spills", code.spilled_bytes == 0
-    if variant.body == "matrix":
-        yield "matrix cores", count("v_wmma|v_mfma|HMMA", code.loop) > 0
+    room = ARCHITECTURES[variant.arch_name].shared_kib
+    yield f"at most {room} KiB of shared memory", code.shared_bytes <= room << 10
+    if variant.body != "wave":
+        yield "matrix cores", count(r"v_wmma|v_mfma|HG?MMA", code.loop) > 0
     if variant.format != DENSE:
+        yield "subnormals kept", code.keeps_subnormals
+    if variant.body == "wide":
+        threads, sides = variant.split * variant.lanes, (variant.rows, variant.token_slots)
+        widths = {min(VECTOR_BYTES, n * variant.step * ELEMENT_BYTES // threads) for n in sides}
+        yield "16-byte loads, or a lane's whole share", set(load_widths(code.loop)) == widths
+    elif variant.format == PACKED12:
+        yield "16-byte weight loads", set(weight_load_widths(code.loop)) == {VECTOR_BYTES}
+    elif variant.quantised:
         form = format_of(variant.format)
         # Four lanes of the matrix-core body share a group, which may be under 64 bytes.
         width = VECTOR_BYTES
         if variant.body == "matrix":
             width = min(width, (form.bits << len(form.lane_bits)) // 8)
         yield f"{width}-byte weight loads", set(weight_load_widths(code.loop)) == {width}
-        yield "subnormals kept", code.keeps_subnormals
     elif variant.vectorised:
         narrow = count(r"_load_(u16|d16|ushort|short)|LDG\S*\.U16", code.loop)
         yield "only 16-byte loads in the loop", narrow == 0
@@ -100,7 +145,7 @@ def requirements(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
 def _nvidia(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
     if variant.dependent_launch:
         yield "no load before the wait", count("LDG", before("ACQBULK", code.instructions)) == 0
-    if variant.vectorised and not variant.stages_x:
+    if variant.vectorised and not variant.stages_x and variant.body != "wide":
         yield "no shared memory in the loop", count(r"\b(STS|LDS|BAR)", code.loop) == 0
 
 
@@ -108,16 +153,21 @@ def _amd(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
     if variant.body != "wave":
         return
     step_bytes = variant.rows * variant.unroll * variant.vectors * VECTOR_BYTES
+    if variant.format == PACKED12:
+        step_bytes *= PLANES.value
+        waits = [i for i, line in enumerate(code.loop) if re.search(_AMD_WAIT, line)]
+        trips = sum(bool(load_widths(code.loop[a:b])) for a, b in itertools.pairwise(waits))
+        yield "x loaded in batches", trips <= _MOST_BATCHES * variant.unroll
     if variant.vectorised:
-        early = before("vmcnt|s_wait_loadcnt", code.loop)
+        early = before(_AMD_WAIT, code.loop)
         in_flight = weight_bytes_loaded(early)
         yield "all weight loads non-temporal and before the first wait", in_flight == step_bytes
         # LLVM may start converting floating zero points before it has loaded the last.
-        if variant.format != DENSE and format_of(variant.format).zeros != "floatzeros":
+        if variant.quantised and format_of(variant.format).zeros != "floatzeros":
             late = count(r"_load_(?!b128|dwordx4)", code.loop[len(early) :])
             yield "no scale or zero point loaded after a wait", late == 0
     # One dot2 takes two weights, and a dual instruction holds two dot2.
-    bits = 8 * ELEMENT_BYTES if variant.format == DENSE else format_of(variant.format).bits
+    bits = Problem(1, 1, 1, format=variant.format).weight_bits
     wanted = weight_bytes_loaded(code.loop) * 4 // bits * variant.token_slots
     dot2s = count(r"v_(dual_)?dot2", code.loop)
     if variant.has_dot2:
@@ -150,7 +200,7 @@ def before(pattern: str, instructions: list[str]) -> list[str]:
 
 def check(variant: Variant) -> tuple[dict[str, object], list[str]]:
     """The variant's row of the report, and the requirements that it breaks."""
-    code = read_code(variant)
+    code, wide = read_code(variant), variant.body == "wide"
     row = {
         "format": variant.format,
         "body": variant.body,
@@ -160,27 +210,59 @@ def check(variant: Variant) -> tuple[dict[str, object], list[str]]:
         "tokens": variant.token_slots,
         "rows": variant.rows,
         "unroll": variant.unroll,
-        "chunk": variant.vectors * 8,
+        "chunk": variant.token_slots if wide else variant.vectors * 8,
         "waves": variant.teams * variant.split,
         "split": variant.split,
         "registers": code.registers,
         "lds_bytes": code.shared_bytes,
-        "instructions_per_16_bytes": round(code.instructions_per_vector, 1),
+        "instructions_per_16_bytes": "" if wide else round(code.instructions_per_vector, 1),
         "triton": triton.__version__,
     }
     return row, [name for name, holds in requirements(variant, code) if not holds]
+
+
+def _only_short_of_registers(broken: list[str]) -> bool:
+    return all(re.search("spills|VGPRs", requirement) for requirement in broken)
+
+
+def check_unpack(arch_name: str) -> list[str]:
+    """The requirements that the unpacking kernel breaks, with the hints that a launch gives it."""
+    kernel, arch, broken = unpack.skinny_unpack, ARCHITECTURES[arch_name], set()
+    signature = dict.fromkeys(kernel.arg_names, "i32") | {"WORDS": "constexpr"}
+    signature |= dict.fromkeys(["weight", "table", "out"], "*i32")
+    # On AMD, tensors of under 2 GiB get buffer instructions.
+    for extent in [[], [["tt.pointer_range", 32]]] if arch.backend == "hip" else [[]]:
+        aligned = [["tt.divisibility", VECTOR_BYTES], *extent]
+        hints = {"weight": aligned, "table": extent, "out": aligned}
+        places = {(kernel.arg_names.index(name),): hint for name, hint in hints.items()}
+        source = ASTSource(kernel, signature, {"WORDS": unpack.WORDS}, places)
+        options = {"num_warps": unpack.WAVES, "enable_fp_fusion": True}
+        code = code_of(triton.compile(source, target=target_of(arch_name), options=options))
+        broken |= {name for name, holds in unpack_requirements(code, arch.lanes) if not holds}
+    return sorted(broken)
+
+
+def unpack_requirements(code: Code, lanes: int) -> Iterator[tuple[str, bool]]:
+    yield "no spills", code.spilled_bytes == 0
+    yield "no shared memory", code.shared_bytes == 0
+    width = 4 * unpack.WORDS // (unpack.WAVES * lanes)
+    yield "one load for each plane", load_widths(code.instructions).count(width) == PLANES.value
 
 
 def main() -> None:
     names = [name for name, arch in ARCHITECTURES.items() if arch.backend != "interpreter"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", nargs="+", choices=names, default=names)
-    parser.add_argument("--tokens", nargs="+", type=int, default=range(1, SKINNY_TOKENS + 1))
+    parser.add_argument(
+        "--tokens", nargs="+", type=int, help="by default 1 to 16, or packed12's steps"
+    )
     parser.add_argument(
         "--format", nargs="+", default=["*"], help=f"patterns for {', '.join(FORMATS)}"
     )
     parser.add_argument(
-        "--all", action="store_true", help="every tile of a quantised format, and not a sample"
+        "--all",
+        action="store_true",
+        help="every tile of a packed format, and packed12's race candidates",
     )
     parser.add_argument(
         "--write", action="store_true", help=f"rewrite these formats' rows in {REPORTS}"
@@ -196,20 +278,31 @@ def main() -> None:
             if gpu.refusal:
                 print(f"{name}: skipped, as {gpu.refusal}")
                 continue
-            variants = []
+            variants: list[Variant] = []
+            rivals = set()
             for form in formats:
-                if form not in TILED_FORMATS or ARCHITECTURES[name].backend == "cuda":
-                    every = selectable(gpu, args.tokens, form)
+                if form == PACKED12:
+                    ruled = packed12_variants(gpu, args.tokens or steps_of(form), args.all)
+                    variants += ruled
+                    rivals = {variant for variant in ruled if not ruled[variant]}
+                    if broken := check_unpack(name):
+                        failures += 1
+                        print(f"{name}: the unpacking kernel fails {broken}")
+                elif form not in TILED_FORMATS or ARCHITECTURES[name].backend == "cuda":
+                    every = selectable(gpu, args.tokens or range(1, SKINNY_TOKENS + 1), form)
                     variants += every if args.all or form == DENSE else sample(every)
             results = list(pool.map(check, variants))
-            for row, broken in results:
-                if broken:
+            for variant, (row, broken) in zip(variants, results, strict=True):
+                if variant in rivals and broken and _only_short_of_registers(broken):
+                    print(f"{name}: a race is left to judge a candidate that fails {broken}: {row}")
+                elif broken:
                     failures += 1
                     print(f"{name}: fails {broken}: {row}")
             print(f"{name}: {len(variants)} binaries checked", flush=True)
             if args.write:
-                # A dense tile is checked with and without a bias, and reported once.
-                rows = [row for row, _ in results if row["format"] != DENSE or not row["bias"]]
+                # A tile that is checked with and without a bias is reported once.
+                both = DENSE, PACKED12
+                rows = [row for row, _ in results if not (row["format"] in both and row["bias"])]
                 write_report(REPORTS / f"{name}.csv", rows, formats)
     raise SystemExit(f"{failures} binaries failed" if failures else 0)
 

@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from rocm_skinny.arch import Architecture
+from rocm_skinny.arch import Architecture, Gpu
 from rocm_skinny.dispatch.database import Database
-from rocm_skinny.dispatch.rules import rule_tile
+from rocm_skinny.dispatch.rules import is_rdna, rule_tile
 from rocm_skinny.kernels.format import PACKED12
 from rocm_skinny.kernels.problem import SKINNY_TOKENS, VECTOR_ELEMENTS, Problem
 from rocm_skinny.kernels.tile import CHUNKS, WAVE_MAX_TOKENS, Tile, fits
@@ -36,25 +36,33 @@ _WIDE_GRID = (
 
 def few_tiles(problem: Problem, database: Database) -> list[Tile]:
     """What has won on or near this shape, the rule's tile, and else that tile's neighbours."""
-    gpu, suggestions = database.gpu, database.suggestions(problem)
-    rule = rule_tile(problem, gpu)
-    assert rule
+    suggestions = database.suggestions(problem)
     suggested = list(dict.fromkeys(entry.tile.without_prefetch for entry in suggestions))
     swept = bool(suggestions) and suggestions[0].problem.weight == problem.weight
-    tiles = [*suggested[: 1 if swept else _SUGGESTIONS], rule]
+    return tiles_to_race(problem, database.gpu, suggested[: 1 if swept else _SUGGESTIONS])
+
+
+def tiles_to_race(problem: Problem, gpu: Gpu, suggested: Sequence[Tile] = ()) -> list[Tile]:
+    rule, arch = rule_tile(problem, gpu), gpu.arch
+    assert rule
+    assert arch
+    tiles = [*suggested, rule]
     if len(tiles) <= _SUGGESTIONS:
-        tiles += _neighbours(rule, problem, database.arch)
+        tiles += _neighbours(rule, problem, arch)
     if rule.body == "wave" and problem.tokens > 2:
         tiles += filter(None, [rule_tile(replace(problem, tokens=WAVE_MAX_TOKENS + 1), gpu)])
-    return [tile for tile in dict.fromkeys(tiles) if fits(tile, problem, database.arch)]
+    return [tile for tile in dict.fromkeys(tiles) if fits(tile, problem, arch)]
 
 
 def _neighbours(rule: Tile, problem: Problem, arch: Architecture) -> list[Tile]:
     if rule.body == "wide":
+        if is_rdna(arch):
+            sizes = (32, 32, 4), (128, 32, 8), (32, rule.chunk, 4)
+            return [Tile("wide", rows, 2, chunk, waves, waves) for rows, chunk, waves in sizes]
         if problem.tokens > 64:
             return _wide_tiles([(64, 2, 64), (64, 2, 128), (128, 2, 128), (128, rule.unroll, 64)])
-        sizes = (32, 32), (64, 32), (128, rule.chunk)
-        return _wide_tiles((rows, rule.unroll, chunk) for rows, chunk in sizes)
+        sides = (32, 32), (64, 32), (128, rule.chunk)
+        return _wide_tiles((rows, rule.unroll, chunk) for rows, chunk in sides)
     if rule.body == "wave" and arch.backend == "hip":
         if problem.format == PACKED12:
             return [Tile("wave", 1, unroll=2), Tile("wave", 3 if problem.tokens > 2 else 1, 1)]
@@ -62,6 +70,8 @@ def _neighbours(rule: Tile, problem: Problem, arch: Architecture) -> list[Tile]:
         rows = max(2, problem.tokens)
         return [Tile("wave", rows, unroll=2), Tile("wave", rows, unroll=1, chunk=16)]
     taller, more, fewer = replace(rule, rows=2 * rule.rows), 2 * rule.waves, max(1, rule.waves // 2)
+    if problem.format == PACKED12 and is_rdna(arch):
+        return [replace(rule, waves=waves, split=waves) for waves in (fewer, more)]
     # A quantised tile has no registers for more loads in flight.
     if problem.quantisation and rule.chunk > VECTOR_ELEMENTS:
         taller = replace(taller, chunk=rule.chunk // 2)

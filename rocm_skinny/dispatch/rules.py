@@ -124,6 +124,11 @@ def _nvidia_rows_and_lane_bytes(problem: Problem, form: Format, gpu: Gpu) -> tup
     return rows, 64
 
 
+def is_rdna(arch: Architecture) -> bool:
+    """Where a lane holds so much of each matrix operand that a larger share of a tile spills."""
+    return arch.backend == "hip" and arch.lanes == 32
+
+
 def _packed12_tile(problem: Problem, arch: Architecture) -> Tile | None:
     """One run is three loads of the weight and four of x, so nothing is unrolled."""
     tokens, nvidia = problem.tokens, arch.backend == "cuda"
@@ -137,7 +142,8 @@ def _packed12_tile(problem: Problem, arch: Architecture) -> Tile | None:
         return None
     if tokens > SKINNY_TOKENS:
         chunk = 32 if tokens <= 32 else 64
-        return Tile("wide", rows=64, unroll=4 if nvidia else 2, chunk=chunk, waves=4, split=4)
+        waves = chunk // 8 if is_rdna(arch) else 4
+        return Tile("wide", 64, unroll=4 if nvidia else 2, chunk=chunk, waves=waves, split=waves)
     if nvidia and tokens == 1:
         tile = Tile("wave", rows=1, unroll=1)
     elif tokens <= 8:

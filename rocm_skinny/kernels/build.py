@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from rocm_skinny.arch import ARCHITECTURES
 from rocm_skinny.kernels import amd
 from rocm_skinny.kernels.format import DENSE, PACKED12, format_of
 from rocm_skinny.kernels.matrix import skinny_matrix
@@ -76,13 +77,17 @@ def build(variant: Variant) -> CompiledKernel:
         (body.arg_names.index(name),): [["tt.divisibility", multiple]]
         for name, multiple in multiples.items()
     }
-    name = variant.arch_name
-    target = int(name.removeprefix("sm")) if variant.backend == "cuda" else name
     return triton.compile(
         ASTSource(body, signature, fixed, hints),
-        target=GPUTarget(variant.backend, target, variant.lanes),
+        target=target_of(variant.arch_name),
         options=_options(variant),
     )
+
+
+def target_of(arch_name: str) -> GPUTarget:
+    arch = ARCHITECTURES[arch_name]
+    target = int(arch_name.removeprefix("sm")) if arch.backend == "cuda" else arch_name
+    return GPUTarget(arch.backend, target, arch.lanes)
 
 
 def _options(variant: Variant) -> dict[str, Any]:

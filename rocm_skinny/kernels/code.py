@@ -3,9 +3,11 @@
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from triton import knobs
+from triton.compiler import CompiledKernel
 
 from rocm_skinny.kernels.build import build
 from rocm_skinny.kernels.problem import ELEMENT_BYTES, VECTOR_BYTES
@@ -13,6 +15,7 @@ from rocm_skinny.kernels.variant import Variant
 
 # Weight loads are told from x's by their cache policy: non-temporal, or evict-first.
 _WEIGHT_LOAD = re.compile(r"^\w+_load_.*( slc| nt$|_LOAD_NT)|\bLDG\.E\.EF")
+_LOAD = re.compile(r"^(global|buffer)_load_|\bLDG(STS)?\.")
 # The first match gives a load's bytes.
 _WIDTHS = {
     r"_b128|_dwordx4|\.128": VECTOR_BYTES,
@@ -39,11 +42,15 @@ class Code:
         return len(self.loop) * VECTOR_BYTES / weight_bytes_loaded(self.loop)
 
 
-def weight_load_widths(instructions: list[str]) -> list[int]:
+def load_widths(instructions: list[str], kind: re.Pattern[str] = _LOAD) -> list[int]:
     return [
         next(width for pattern, width in _WIDTHS.items() if re.search(pattern, load))
-        for load in filter(_WEIGHT_LOAD.search, instructions)
+        for load in filter(kind.search, instructions)
     ]
+
+
+def weight_load_widths(instructions: list[str]) -> list[int]:
+    return load_widths(instructions, _WEIGHT_LOAD)
 
 
 def weight_bytes_loaded(instructions: list[str]) -> int:
@@ -57,8 +64,17 @@ def amd_keeps_subnormals(assembly: str) -> bool:
 
 
 def read_code(variant: Variant) -> Code:
-    kernel = build(variant)
-    if variant.backend == "hip":
+    # The wide body's programs share rows, so it loads the weight just as it loads x.
+    return code_of(build(variant), _vector_loads if variant.body == "wide" else weight_bytes_loaded)
+
+
+def _vector_loads(instructions: list[str]) -> int:
+    return load_widths(instructions).count(VECTOR_BYTES)
+
+
+def code_of(kernel: CompiledKernel, loads: Callable[[list[str]], int] = _vector_loads) -> Code:
+    """Its loop is the shortest of those that have the most `loads`."""
+    if "amdgcn" in kernel.asm:
         text = kernel.asm["amdgcn"]
         usage = r"\.vgpr_count: +(\d+)", r"\.private_segment_fixed_size: +(\d+)"
         instructions, labels = amd_listing(text)
@@ -72,7 +88,7 @@ def read_code(variant: Variant) -> Code:
         labels = {hex(int(address, 16)): index for index, (address, _) in enumerate(rows)}
         subnormals = not re.search(r"HFMA2\S*\.F[TM]Z", text)
     registers, spilled = (int(re.findall(pattern, text)[0]) for pattern in usage)
-    loop = _main_loop(instructions, labels)
+    loop = max(_loops(instructions, labels), key=lambda it: (loads(it), -len(it)), default=[])
     return Code(registers, spilled, kernel.metadata.shared, instructions, loop, subnormals)
 
 
@@ -97,11 +113,10 @@ def _disassemble(cubin: bytes) -> str:
         return subprocess.check_output(command, text=True, stderr=subprocess.PIPE)
 
 
-def _main_loop(instructions: list[str], labels: dict[str, int]) -> list[str]:
-    """Of the stretches that a branch leads back over, the shortest that loads the most weights."""
-    loops = [
+def _loops(instructions: list[str], labels: dict[str, int]) -> list[list[str]]:
+    """The stretches that a branch leads back over."""
+    return [
         instructions[labels[branch[1]] : index + 1]
         for index, instruction in enumerate(instructions)
         if (branch := _BRANCH.search(instruction))
     ]
-    return max(loops, key=lambda loop: (weight_bytes_loaded(loop), -len(loop)))

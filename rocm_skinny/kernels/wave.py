@@ -59,6 +59,28 @@ def _decode(planes: tl.tuple, head: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _load_quarters_of_x(
+    x_rows: tl.tuple,
+    start: tl.tensor,
+    length: tl.tensor,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    MASKED: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tuple:
+    """Up to COUNT parts of a step, for each token. Else AMD's LLVM waits for each load in turn."""
+    PARTS: tl.constexpr = packed12.QUARTERS
+    loaded = ()
+    for i in tl.static_range(FIRST, min(FIRST + COUNT, V.unroll * V.vectors * PARTS)):
+        offset = i % PARTS * length + start
+        for t in tl.static_range(V.token_slots):
+            row = x_rows[t] + offset
+            loaded += (_load_words(row, length - start, i // PARTS, MASKED, False, V),)
+    amd.fence()
+    return loaded
+
+
+@triton.jit
 def _exact_step(
     sums: tl.tuple,
     x_rows: tl.tuple,
@@ -74,6 +96,8 @@ def _exact_step(
     PIECES: tl.constexpr = V.unroll * V.vectors
     PLANES: tl.constexpr = packed12.PLANES if V.packed12 else 1
     PARTS: tl.constexpr = packed12.QUARTERS if V.packed12 else 1
+    BATCHES_X: tl.constexpr = V.packed12 and V.backend == "hip"
+    BATCH: tl.constexpr = _X_LOADS_IN_FLIGHT // V.token_slots
     left = length - start
     loaded = ()
     for piece in tl.static_range(PIECES):
@@ -94,10 +118,17 @@ def _exact_step(
             planes = loaded[piece * V.rows + r]
             weights += (_decode(planes, heads[r]) if V.packed12 else planes,)
         for part in tl.static_range(PARTS):
+            if BATCHES_X and (piece * PARTS + part) % BATCH == 0:
+                batch = _load_quarters_of_x(
+                    x_rows, start, length, piece * PARTS + part, BATCH, MASKED, V
+                )
             updated = ()
             for t in tl.static_range(V.token_slots):
-                x_row = x_rows[t] + part * length + start
-                x_words = _load_words(x_row, left, piece, MASKED, False, V)
+                if BATCHES_X:
+                    x_words = batch[(piece * PARTS + part) % BATCH * V.token_slots + t]
+                else:
+                    x_row = x_rows[t] + part * length + start
+                    x_words = _load_words(x_row, left, piece, MASKED, False, V)
                 for r in tl.static_range(V.rows):
                     total = sums[t * V.rows + r]
                     for word in tl.static_range(4):
@@ -105,7 +136,7 @@ def _exact_step(
                     updated += (total,)
             sums = updated
             if V.backend == "hip":
-                if (piece * PARTS + part + 1) % (_X_LOADS_IN_FLIGHT // V.token_slots) == 0:
+                if (piece * PARTS + part + 1) % BATCH == 0:
                     sums = amd.settle(sums)
     return sums
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rocm_skinny import Tile
+from rocm_skinny import Tile, pack
 from rocm_skinny.arch import Gpu
 from rocm_skinny.calibration.scratch import Scratch
 from rocm_skinny.dispatch.plan import expected_plan
+from rocm_skinny.kernels.format import MOST_ESCAPES, PACKED12
 from rocm_skinny.kernels.launcher import Strides, kernel_scalars
 from rocm_skinny.kernels.packed import FP8_DTYPES, PackedWeight
 from rocm_skinny.kernels.problem import DTYPES, Problem
@@ -36,7 +37,9 @@ def run(assemble, arch, tile, problem, x, weight, bias=None, gap=0, plant=lambda
         return memory.add(rows, stride * tensor.itemsize, misalignment), stride
 
     stored, scaling = weight, []
-    if isinstance(weight, PackedWeight):
+    if problem.format == PACKED12:
+        stored, scaling = weight.codes.view(x.dtype), place(weight.scales)
+    elif isinstance(weight, PackedWeight):
         stored = weight.codes.view(torch.int32)
         scales, zeros = place(weight.scales, gap), place(weight.zeros, 2 * gap)
         scaling = [scales[0], zeros[0], scales[1], 1, zeros[1], 1, 0]
@@ -61,7 +64,10 @@ def emulate(assemble, arch, problem, gap=0, plant=lambda text: text, tile=None):
     return error_ratio(out, x, weight, bias)
 
 
-@pytest.mark.parametrize("arch", ["gfx1151", "gfx1150", "gfx1100", "gfx1201"])
+ARCHS = "gfx1151", "gfx1150", "gfx1100", "gfx1201"
+
+
+@pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("tokens", range(1, 6))
 @pytest.mark.parametrize("dtype_name", ["bfloat16", "float16"])
 def test_the_rules_binaries(assemble, arch, tokens, dtype_name):
@@ -132,6 +138,60 @@ def test_every_byte_decodes_exactly(assemble, arch, code):
     out = run(assemble, arch, SMALL, problem, x, weight, x.new_zeros(1, len(words)))
     exact = x.double()[:, :4] @ words.view(FP8_DTYPES.get(code, torch.int8)).double().T
     torch.testing.assert_close(out.double(), exact, rtol=0, atol=0, equal_nan=True)
+
+
+def run_packed12(assemble, arch, x, weight, bias=None):
+    packed = pack(weight, PACKED12)
+    assert packed.format == PACKED12, packed.reason
+    problem = Problem(len(x), *weight.shape, has_bias=bias is not None, format=PACKED12)
+    return run(assemble, arch, rule_for(problem, arch), problem, x, packed, bias)
+
+
+@pytest.mark.parametrize(
+    ("arch", "tokens"), [*((arch, 1) for arch in ARCHS), *zip(ARCHS, (5, 2, 3, 4), strict=True)]
+)
+def test_packed12_with_escapes_and_pruned_rows(assemble, arch, tokens):
+    """Two whole steps and a tail, and then rows shorter than a step. Row 0 has a full table."""
+    for columns in 2048 + 160, 288:
+        weight = torch.randn(9, columns).bfloat16()
+        weight[weight.abs() < 2**-8] = 1
+        for row, factor in enumerate([2.0**-60, 0, 2.0**20] * 2):
+            weight[row, torch.randperm(columns)[: MOST_ESCAPES >> row]] *= factor
+        weight[6:8] = 0
+        weight[7, -1] = 3
+        x = torch.randn(tokens, columns).bfloat16()
+        bias = torch.randn(tokens, 9).bfloat16() if tokens > 1 else None
+        assert error_ratio(run_packed12(assemble, arch, x, weight, bias), x, weight, bias) <= 1
+
+
+SMALLEST_NORMAL = torch.finfo(torch.bfloat16).tiny
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_packed12_decodes_the_smallest_normal_weights_to_normal_numbers(assemble, arch):
+    """The rows' bases are 0 and 1. x picks a weight of each half of a word in each quarter."""
+    exponents = torch.arange(128) % 15 + torch.tensor([[0], [1]])
+    weight = (SMALLEST_NORMAL * 2.0**exponents * (1 + torch.rand(128) / 2)).bfloat16()
+    columns = [0, 31, 32, 63, 64, 95, 96, 127]
+    weight[:, columns] = torch.tensor([[1], [-1.5]]).bfloat16() * SMALLEST_NORMAL
+    assert pack(weight, PACKED12).scales.tolist() == [[0], [1 << 7]]
+    for x in 2.0**100 * torch.eye(128).bfloat16()[columns, None]:
+        assert torch.equal(run_packed12(assemble, arch, x, weight), x @ weight.T)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_stand_in_is_normal_at_the_lowest_base(assemble, arch):
+    """A flushed one would turn infinity into NaN."""
+    weight, x = torch.zeros(2, 128).bfloat16(), torch.zeros(1, 128).bfloat16()
+    weight[:, 100], x[0, 100] = torch.tensor([1, -1]) * 2.0**-111, torch.inf
+    assert (pack(weight, PACKED12).scales[:, 0] == 1 << 16).all()
+    assert run_packed12(assemble, arch, x, weight).tolist() == [[torch.inf, -torch.inf]]
+
+
+def test_the_emulated_dot2_flushes_a_subnormal_weight(assemble):
+    weight, x = torch.zeros(2, 128).bfloat16(), torch.full((1, 128), 2.0**100).bfloat16()
+    weight[:, 0] = torch.tensor([1, 0.5]) * SMALLEST_NORMAL
+    assert run_packed12(assemble, "gfx1151", x, weight).tolist() == [[2.0**-26, 0]]
 
 
 STRIX_HALO = Problem(2, 3, 2880, has_bias=True)

@@ -10,7 +10,7 @@ from rocm_skinny.arch import ARCHITECTURES
 from rocm_skinny.kernels.code import Code
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.variant import Variant
-from scripts.check_kernels import FORMATS, REPORTS, requirements, write_report
+from scripts.check_kernels import FORMATS, REPORTS, requirements, unpack_requirements, write_report
 from tests.support import python
 
 
@@ -39,6 +39,11 @@ def test_quantised_formats_compile_to_the_right_code(options, triton_path):
     assert binaries_checked(options, triton_path)
 
 
+@pytest.mark.parametrize("options", ["gfx1151 --tokens 1 16 64", "sm89 --tokens 1 32"])
+def test_packed12_compiles_to_the_right_code(options, triton_path):
+    assert binaries_checked(f"--format packed12 --arch {options}", triton_path)
+
+
 def test_a_report_keeps_the_rows_of_other_formats(tmp_path):
     report, old = tmp_path / "report.csv", [{"format": f, "registers": 1} for f in FORMATS[:3]]
     write_report(report, old, FORMATS)
@@ -50,6 +55,7 @@ def test_every_architecture_has_a_report():
     assert {path.stem for path in REPORTS.glob("*.csv")} == set(ARCHITECTURES) - {"interpreter"}
 
 
+WAVE = Tile("wave", rows=1, unroll=2)
 LOAD = "global_load_b128 v[0:3], v8, s[0:1] slc dlc"
 WAIT, DOT2 = "s_waitcnt vmcnt(0)", ["v_dot2_f32_bf16 v9, v0, v4, v9"] * 8
 GOOD = Code(64, 0, 0, ["v_add_f32_dpp v1, v1, v1 row_shr:8"], [LOAD, LOAD, WAIT, *DOT2], True)
@@ -97,7 +103,37 @@ def test_the_check_catches_the_dot2_that_flushes():
     assert_breaks_only("no dot2", dataclasses.replace(GOOD, loop=DECODING), "int4", "gfx90a")
 
 
-def assert_breaks_only(broken, code, form="dense", arch="gfx1151"):
-    variant = Variant.of(Tile("wave", 1, 2), Problem(1, 8, 32, format=form), ARCHITECTURES[arch])
+X_LOAD, WMMA = LOAD.removesuffix(" slc dlc"), "v_wmma_f32_16x16x16_bf16 v[0:7], v[8:15], v[16:23]"
+PACKED = [*[LOAD] * 6, WAIT, *[X_LOAD] * 8, WAIT, *DOT2 * 4]
+WIDE = Tile("wide", rows=32, unroll=2, chunk=32, waves=2, split=2)
+
+
+@pytest.mark.parametrize(
+    ("tile", "change", "broken"),
+    [
+        (WAVE, {}, None),
+        (WAVE, {"loop": [*PACKED[:7], *[X_LOAD, WAIT] * 8, *DOT2 * 4]}, "batches"),
+        (WAVE, {"loop": [*PACKED[1:], LOAD]}, "before the first wait"),
+        (WAVE, {"loop": PACKED[:-1]}, "dot2"),
+        (WAVE, {"loop": PACKED + ["s_nop 0"] * 2300}, "at most 382 instructions"),
+        (WIDE, {"loop": [X_LOAD, WMMA]}, None),
+        (WIDE, {"loop": [X_LOAD]}, "matrix cores"),
+        (WIDE, {"loop": [X_LOAD, SCALE, WMMA]}, "16-byte"),
+        (WIDE, {"loop": [X_LOAD, WMMA], "shared_bytes": 2**16 + 1}, "64 KiB"),
+    ],
+)
+def test_the_check_catches_bad_code_for_packed12(tile, change, broken):
+    code = dataclasses.replace(GOOD, **{"loop": PACKED} | change)
+    assert_breaks_only(broken, code, "packed12", "gfx1150", tile)
+
+
+@pytest.mark.parametrize(("load", "holds"), [(X_LOAD, True), (NARROW, False)])
+def test_the_check_catches_narrow_loads_in_the_unpacking_kernel(load, holds):
+    code = dataclasses.replace(GOOD, instructions=[load] * 3)
+    assert all(dict(unpack_requirements(code, lanes=32)).values()) == holds
+
+
+def assert_breaks_only(broken, code, form="dense", arch="gfx1151", tile=WAVE):
+    variant = Variant.of(tile, Problem(1, 8, 32, format=form), ARCHITECTURES[arch])
     failed = [name for name, holds in requirements(variant, code) if not holds]
     assert [broken in name for name in failed] == ([True] if broken else [])

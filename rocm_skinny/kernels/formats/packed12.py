@@ -65,6 +65,14 @@ def decode_words(planes: tl.tuple, head: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _paired(elements: tl.tensor) -> tl.tensor:
+    """Neighbours along the last axis as words, which decode in half the instructions."""
+    pairs = tl.reshape(elements, elements.shape[:-1] + [elements.shape[-1] // 2, 2])
+    low, high = tl.split(pairs.to(tl.uint16).to(tl.int32))
+    return low | high << 16
+
+
+@triton.jit
 def decode_elements(planes: tl.tuple, head: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """int16 of each plane -> bf16 of each quarter, in whatever layout a dot wants them."""
     a, b, c = planes
@@ -74,7 +82,9 @@ def decode_elements(planes: tl.tuple, head: tl.tensor, V: tl.constexpr) -> tl.tu
             _PTX, "=r,=r,=r,=r,r,r,r,r", operands, (tl.int16, tl.int16, tl.int16, tl.int16), True, 2
         )
     else:
-        bits = decode_words((a.to(tl.int32), b.to(tl.int32), c.to(tl.int32)), head)
+        words, bits = decode_words((_paired(a), _paired(b), _paired(c)), head), ()
+        for part in tl.static_range(QUARTERS):
+            bits += (tl.interleave(words[part].to(tl.int16), (words[part] >> 16).to(tl.int16)),)
     return as_bfloat16(bits[0]), as_bfloat16(bits[1]), as_bfloat16(bits[2]), as_bfloat16(bits[3])
 
 

@@ -1,7 +1,8 @@
 """Runs the wave body's gfx11 and gfx12 assembly on the CPU, one 32-lane wave to a program.
 
 It raises Fault on any byte outside a buffer's rows and on anything that it does not know.
-Time, wait counters, hazards, caches and the last bits of dot2 are not modelled.
+Time, wait counters, hazards, caches and the last bits of dot2 are not modelled. As on RDNA,
+the bf16 dot2 reads a subnormal as zero.
 """
 
 import re

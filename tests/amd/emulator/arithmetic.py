@@ -21,6 +21,11 @@ def half(words):
     return words.astype(np.uint16).view(np.float16).astype(float)
 
 
+def _flushed_bfloat16(words):
+    """As RDNA's dot2 reads it."""
+    return real(np.where(words & 0x7F80, words, words & 0x8000) << 16)
+
+
 def _dot2(widen):
     return lambda a, b, c: bits(widen(a) * widen(b) + widen(a >> 16) * widen(b >> 16) + real(c))
 
@@ -50,6 +55,7 @@ OPERATIONS = {
     **dict.fromkeys(["add_u32", "add_i32", "add_u16"], operator.add),
     **dict.fromkeys(["sub_u32", "sub_i32", "sub_u16"], operator.sub),
     **dict.fromkeys(["mul_i32", "mul_lo_u32", "mul_lo_u16"], operator.mul),
+    "or3_b32": lambda a, b, c: a | b | c,
     "xor_b32": operator.xor,
     "and_not1_b32": lambda a, b: a & ~b,
     "subrev_u32": lambda a, b: b - a,
@@ -83,7 +89,7 @@ OPERATIONS = {
     ),
     "cvt_f32_ubyte0": lambda a: bits(a & 255),
     "dot2_f32_f16": _dot2(half),
-    "dot2_f32_bf16": _dot2(lambda words: real(words << 16)),
+    "dot2_f32_bf16": _dot2(_flushed_bfloat16),
 }
 OPERATIONS |= {
     name.replace("_", "rev_"): lambda a, b, shift=OPERATIONS[name]: shift(b, a)
@@ -95,6 +101,7 @@ WIDE_OPERATIONS = {
     "mul_u64": operator.mul,
     "lshl_b64": lambda a, b: a << (b & 63),
 }
+_FINITE_CLASSES = 0x1F8
 _COMPARISONS = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "lg": operator.ne,
@@ -108,6 +115,8 @@ def compute(name, *sources):
 
 def compare(name, a, b):
     """`name` is the relation and the type, such as lt_i32."""
+    if name == "class_f32" and (b == _FINITE_CLASSES).all():
+        return np.isfinite(real(a))
     relation, kind = name.split("_")
-    view = {"i32": signed, "u32": np.asarray, "f32": real}[kind]
+    view = {"i32": signed, "i64": np.asarray, "u32": np.asarray, "f32": real}[kind]
     return _COMPARISONS[relation](view(a), view(b))

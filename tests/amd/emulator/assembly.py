@@ -24,6 +24,7 @@ class Operand(NamedTuple):
     value: int | str  # the first register, or the value
     words: int = 1
     half: str | None = None
+    negated: bool = False
 
 
 class Operation(NamedTuple):
@@ -42,6 +43,8 @@ def operand(text):
         base = _FIRST_TTMP if bank == "ttmp" else 0
         words = int(last or first) - int(first) + 1
         return Operand("v" if bank == "v" else "s", base + int(first), words, half)
+    if re.fullmatch(r"-v\d+", text):
+        return operand(text[1:])._replace(negated=True)
     if re.fullmatch(r"-?\d+\.\d+", text):
         return Operand("float", float(text))
     if text == "neg(0)":

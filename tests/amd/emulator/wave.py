@@ -92,8 +92,8 @@ class Wave:
         """Any operand, in each lane."""
         if source.kind != "v":
             return np.full(LANES, self.get(source) >> 32 * word & _WORD, np.uint32)
-        values = self.v[source.value + word]
-        return values >> 16 if source.half == "h" else values.copy()
+        values = self.v[source.value + word] ^ np.uint32(source.negated << 31)
+        return values >> 16 if source.half == "h" else values
 
     def read_wide(self, source):
         return self.read(source, 1).astype(np.int64) << 32 | self.read(source)
@@ -161,8 +161,11 @@ class Wave:
         """Returns its writes to vector registers, as (target, values, lanes)."""
         target, sources = operands[0], [self.read(source) for source in operands[1:]]
         lanes = self.active
+        if any(source.negated for source in operands) and name != "fma_f32":
+            raise KeyError(name)  # elsewhere the sign may lie in another bit
         if match := re.fullmatch(r"cmp(x?)_(\w+)", name):
-            flags = compare(match[2], *map(self.read, operands[-2:]))
+            read = self.read_wide if name.endswith("64") else self.read
+            flags = compare(match[2], *map(read, operands[-2:]))
             self.put_mask(EXEC if match[1] else target, flags)
             return []
         if name == "readlane_b32":
@@ -178,7 +181,8 @@ class Wave:
             sources[0] = np.where(valid, sources[0][origin], np.uint32(0))
             lanes = lanes & (valid | ("bound_ctrl" in modifiers))
         if name.startswith("cndmask_b"):
-            result = np.where(self.mask(operands[3]), sources[1], sources[0])
+            choice = operands[3] if operands[3:] else VCC  # a dual instruction does not name it
+            result = np.where(self.mask(choice), sources[1], sources[0])
         elif name == "permlanex16_b32":
             selectors = np.where(LANE & 8, sources[2], sources[1])
             result = sources[0][~LANE & 16 | selectors >> LANE % 8 * 4 & 15]
@@ -214,6 +218,9 @@ class Wave:
             total = sources[1].astype(np.int64) + sources[2] + carry
             self.put_mask(operands[1], total > _WORD)
             return total
+        if name == "sub_co_u32":
+            self.put_mask(operands[1], sources[1] < sources[2])
+            return sources[1].astype(np.int64) - sources[2]
         return None
 
     def mixed(self, source, position, modifiers):
