@@ -3,6 +3,8 @@
 A traced `if tokens <= 16` would be frozen at the token count of the trace.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,13 +12,21 @@ from torch.compiler import is_compiling
 
 from rocm_skinny import settings
 from rocm_skinny.calibration.calibrate import Layer, calibrate
-from rocm_skinny.calibration.rivals import torch_rival, torch_rival_to_race
+from rocm_skinny.calibration.rivals import (
+    EAGER_MODES,
+    Rival,
+    torch_rival,
+    torch_rival_to_race,
+    unfused_rival,
+)
 from rocm_skinny.dispatch.database import database_of
 from rocm_skinny.dispatch.operands import Unsupported, describe
 from rocm_skinny.dispatch.plan import Plan, expected_plan, refusal
 from rocm_skinny.dispatch.route import KERNEL_DTYPES, PLAIN_TENSORS, Router, Undecided, needs_torch
+from rocm_skinny.dispatch.table import Mode
 from rocm_skinny.dispatch.unpacking import unpacked_linear
 from rocm_skinny.kernels.format import DENSE
+from rocm_skinny.kernels.fusion import FUSION_SCHEMA, Fusion, epilogues, unfused
 from rocm_skinny.kernels.launcher import build_failure, capturing, gpu_of
 from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.kernels.problem import MAX_TOKENS, SKINNY_TOKENS, Problem
@@ -37,8 +47,23 @@ _first_call_races = 0
 _library = torch.library.Library("rocm_skinny", "FRAGMENT")
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, through a skinny kernel where that is measured to win."""
+def linear(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    *,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gate: Tensor | bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.linear`, through a skinny kernel where that is measured to win.
+
+    With `norm_weight`, x first goes through RMSNorm. The result is multiplied by the SiLU of a
+    `gate` tensor, or with `gate=True` its first half gates its second. `residual` is added last.
+    """
+    if norm_weight is not None or gate is not False or residual is not None:
+        return fused_linear(x, weight, bias, _fusion(norm_weight, norm_eps, gate, residual))
     if type(weight) not in PLAIN_TENSORS:
         weight = held(weight)
     if isinstance(weight, PackedWeight):
@@ -51,6 +76,41 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def _fusion(
+    norm: Tensor | None, eps: float, gate: Tensor | bool | None, residual: Tensor | None
+) -> Fusion | None:
+    if not (gate is None or isinstance(gate, (Tensor, bool))):
+        raise TypeError(f"gate must be a tensor, or True for gated halves, not {gate!r}")
+    tensor = gate if isinstance(gate, Tensor) else None
+    fusion = Fusion(norm, float(eps), gate is True, tensor, residual)
+    return fusion if fusion.label else None
+
+
+def fused_linear(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion | None) -> Tensor:
+    if fusion is None:
+        return linear(x, weight, bias)
+    if type(weight) not in PLAIN_TENSORS:
+        weight = _stored(weight)
+    if not is_compiling():
+        if (out := router.try_kernel(x, weight, bias, fusion)) is not None:
+            return out
+    elif _may_fuse(x, weight, bias, fusion):
+        form, tensors = (
+            (weight.format, weight.tensors)
+            if isinstance(weight, PackedWeight)
+            else (DENSE, (weight,))
+        )
+        return torch.ops.rocm_skinny.fused_linear(
+            x, list(tensors), bias, form, weight.shape, *fusion
+        )
+    return unfused(fused_linear, x, weight, bias, fusion)
+
+
+def _stored(weight: Weight) -> Weight:
+    weight = held(weight)
+    return weight.codes if isinstance(weight, PackedWeight) and weight.format == DENSE else weight
+
+
 def _packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     if weight.format == DENSE:
         return linear(x, weight.codes, bias)
@@ -60,25 +120,40 @@ def _packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tens
     return linear_in_parts(router, x, weight, bias) if out is None else out
 
 
-def explain(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Plan:
-    """The plan that `linear` would follow for these operands, here and now. Runs nothing."""
-    weight = held(weight)
-    if isinstance(weight, PackedWeight) and weight.format == DENSE:
-        return _explain(x, weight.codes, bias)
-    if isinstance(weight, PackedWeight) and (parts := parts_of(x, weight, bias)):
-        plans = [_explain(part, weight, bias) for part in parts]
+def explain(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    *,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gate: Tensor | bool = False,
+    residual: Tensor | None = None,
+) -> Plan:
+    """The plan that `linear` would follow for these operands, here and now. Runs nothing.
+
+    With neighbours, it has a tile only if one kernel takes them all.
+    """
+    weight, fusion = _stored(weight), _fusion(norm_weight, norm_eps, gate, residual)
+    if not fusion and isinstance(weight, PackedWeight) and (parts := parts_of(x, weight, bias)):
+        plans = [_explain(part, weight, bias, None) for part in parts]
         return next((plan for plan in plans if not plan.tile), plans[0])
-    return _explain(x, weight, bias)
+    return _explain(x, weight, bias, fusion)
 
 
-def _explain(x: Tensor, weight: Weight, bias: Tensor | None) -> Plan:
-    plan = _plan_or_problem(x, weight, bias)
+def _explain(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion | None) -> Plan:
+    plan = _plan_or_problem(x, weight, bias, fusion)
     if isinstance(plan, Plan):
         return plan
     if capturing(x):
         return Plan(None, "not yet raced against the stock path, which cannot be done in a capture")
     expected = expected_plan(plan, database_of(x.device).gpu)
     return Plan(expected.tile, f"{expected.reason}; the first call will race it here")
+
+
+def rival_of(problem: Problem, modes: tuple[Mode, ...] = EAGER_MODES) -> Rival:
+    plain = torch_rival(problem, modes)
+    return unfused_rival(plain, fused_linear) if problem.fusion else plain
 
 
 def raceable_problem(weight: Weight, bias: Tensor | None) -> Problem | None:
@@ -95,9 +170,11 @@ def raceable_problem(weight: Weight, bias: Tensor | None) -> Problem | None:
     return None if isinstance(problem, str) or capturing(x) else problem
 
 
-def _problem(x: Tensor, weight: Weight, bias: Tensor | None) -> Problem | str:
+def _problem(
+    x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion | None = None
+) -> Problem | str:
     """The problem, or why no kernel can take the call."""
-    if reason := needs_torch(x, weight, bias):
+    if reason := needs_torch(x, weight, bias, fusion):
         return reason
     if operators_intercepted() or not only_default_device_mode():
         return "a torch mode, transform or tracer has to see the call"
@@ -107,18 +184,20 @@ def _problem(x: Tensor, weight: Weight, bias: Tensor | None) -> Problem | str:
     if gpu is None:
         return f"x is on {x.device}, not on a GPU"
     try:
-        problem, _ = describe(x, weight, bias)
+        problem, _ = describe(x, weight, bias, fusion)
     except Unsupported as unsupported:
         return str(unsupported)
     return refusal(problem, gpu) or problem
 
 
-def _plan_or_problem(x: Tensor, weight: Weight, bias: Tensor | None) -> Plan | Problem:
+def _plan_or_problem(
+    x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion | None
+) -> Plan | Problem:
     """The plan, or the problem that has to be raced first."""
-    problem = _problem(x, weight, bias)
+    problem = _problem(x, weight, bias, fusion)
     if isinstance(problem, str):
         return Plan(None, problem)
-    database, rival = database_of(x.device), torch_rival(problem)
+    database, rival = database_of(x.device), rival_of(problem)
     plan = database.plan(problem, rival.name, rival.modes)
     if plan is None and _first_call_races >= _MOST_FIRST_CALL_RACES:
         return Plan(None, f"this process has raced its {_MOST_FIRST_CALL_RACES} first calls")
@@ -128,16 +207,19 @@ def _plan_or_problem(x: Tensor, weight: Weight, bias: Tensor | None) -> Plan | P
     return plan or problem
 
 
-def _choose(x: Tensor, weight: Weight, bias: Tensor | None) -> Tile | None:
+def _choose(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion | None) -> Tile | None:
     global _first_call_races
-    plan = _plan_or_problem(x, weight, bias)
+    plan = _plan_or_problem(x, weight, bias, fusion)
     if isinstance(plan, Problem):
         if capturing(x):
             raise Undecided
         own = weight.detach() if isinstance(weight, Tensor) else weight
-        calibrate([Layer([own], [plan], torch_rival_to_race(plan))], show_progress=False)
+        if fusion:  # the rival's own races come first
+            unfused(fused_linear, x, weight, bias, fusion)
+        rival = rival_of(plan, torch_rival_to_race().modes)
+        calibrate([Layer([own], [plan], rival)], show_progress=False)
         _first_call_races += 1
-        plan = _plan_or_problem(x, weight, bias)
+        plan = _plan_or_problem(x, weight, bias, fusion)
     return plan.tile if isinstance(plan, Plan) else None
 
 
@@ -153,7 +235,7 @@ def _may_take_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         needs_torch(x, weight, bias)
         or transforms_active()  # the op has no derivative
         or not only_default_device_mode()
-        or not _has_kernels(x.device)
+        or not has_kernels(x.device)
         or x.dtype not in KERNEL_DTYPES
         or x.dim() == 0
         or weight.dim() != 2
@@ -172,8 +254,25 @@ def _may_take_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return False
 
 
+def _may_fuse(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion) -> bool:
+    """Guards on the token count, since above the range a compiler fuses the neighbours better."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return (
+        not (needs_torch(x, weight, bias, fusion) or transforms_active())
+        and only_default_device_mode()
+        and has_kernels(x.device)
+        and x.dtype in KERNEL_DTYPES
+        and x.dtype == weight.dtype
+        and (fusion.norm is None or x.dtype == torch.bfloat16)
+        and x.dim() > 0
+        and len(weight.shape) == 2
+        and guard_or_false(x.numel() <= SKINNY_TOKENS * x.shape[-1])
+    )
+
+
 @constant_when_compiled
-def _has_kernels(device: torch.device) -> bool:
+def has_kernels(device: torch.device) -> bool:
     gpu = gpu_of(device)
     return settings.enabled() and gpu is not None and gpu.refusal is None
 
@@ -205,13 +304,17 @@ def _traced_packed(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tens
     return torch.ops.rocm_skinny.packed_linear(x, tensors, bias, weight.format, weight.shape)
 
 
+def _weight_of(tensors: list[Tensor], form: str, shape: list[int], dtype: torch.dtype) -> Any:
+    if form == DENSE:
+        return tensors[0]
+    zeros = tensors[2] if len(tensors) > 2 else None
+    return PackedWeight(tensors[0], tensors[1], zeros, form, (shape[0], shape[1]), dtype)
+
+
 def _run_packed(
     x: Tensor, tensors: list[Tensor], bias: Tensor | None, form: str, shape: list[int]
 ) -> Tensor:
-    zeros = tensors[2] if len(tensors) > 2 else None
-    weight = PackedWeight(tensors[0], tensors[1], zeros, form, (shape[0], shape[1]), x.dtype)
-    out = router.try_kernel(x, weight, bias)
-    return linear_in_parts(router, x, weight, bias).contiguous() if out is None else out
+    return _eagerly(x, _weight_of(tensors, form, shape, x.dtype), bias, None).contiguous()
 
 
 def _fake_packed(
@@ -220,9 +323,36 @@ def _fake_packed(
     return _stock(x, x.new_empty(shape), bias)
 
 
-_library.define(
-    "packed_linear(Tensor x, Tensor[] tensors, Tensor? bias, str form, SymInt[] shape) -> Tensor"
-)
+def _run_fused(
+    x: Tensor, tensors: list[Tensor], bias: Tensor | None, form: str, shape: list[int], *fusion: Any
+) -> Tensor:
+    return _eagerly(
+        x, _weight_of(tensors, form, shape, x.dtype), bias, Fusion(*fusion)
+    ).contiguous()
+
+
+def _eagerly(x: Tensor, weight: Any, bias: Tensor | None, fusion: Fusion | None) -> Tensor:
+    """Inside an op, which a compiler may run for real while it says that it is compiling."""
+    if (out := router.try_kernel(x, weight, bias, fusion)) is not None:
+        return out
+    if fusion:
+        return unfused(_eagerly, x, weight, bias, fusion)
+    if isinstance(weight, PackedWeight):
+        return linear_in_parts(router, x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def _fake_fused(
+    x: Tensor, tensors: list[Tensor], bias: Tensor | None, form: str, shape: list[int], *fusion: Any
+) -> Tensor:
+    return epilogues(_fake_packed(x, tensors, bias, form, shape), Fusion(*fusion)).contiguous()
+
+
+_OPERANDS = "Tensor x, Tensor[] tensors, Tensor? bias, str form, SymInt[] shape"
+_library.define(f"fused_linear({_OPERANDS}, {FUSION_SCHEMA}) -> Tensor")
+_library.impl("fused_linear", _run_fused, "CompositeExplicitAutograd")
+torch.library.register_fake("rocm_skinny::fused_linear", _fake_fused, lib=_library)
+_library.define(f"packed_linear({_OPERANDS}) -> Tensor")
 _library.impl("packed_linear", _run_packed, "CompositeExplicitAutograd")
 torch.library.register_fake("rocm_skinny::packed_linear", _fake_packed, lib=_library)
 _library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")

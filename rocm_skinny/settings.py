@@ -5,6 +5,7 @@ from pathlib import Path
 
 SWITCH = "ROCM_SKINNY"
 PACK = "ROCM_SKINNY_PACK"
+FUSE = "ROCM_SKINNY_FUSE"
 CACHE = "ROCM_SKINNY_CACHE"
 TABLE = "ROCM_SKINNY_TABLE"
 _ON = ("1", "true", "yes", "on")
@@ -23,6 +24,17 @@ def enabled() -> bool:
 def packs() -> bool:
     """Whether vLLM is to hold its bf16 weights as packed12."""
     return _switch(PACK, default=False)
+
+
+def fuses() -> bool:
+    """Whether vLLM is to move a matmul's neighbours into its kernel."""
+    return _switch(FUSE, default=True)
+
+
+def check() -> None:
+    """Raises SettingError if a switch holds a value that means nothing."""
+    for switch in enabled, packs, fuses:
+        switch()
 
 
 def _switch(variable: str, default: bool) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.modules import module as module_hooks
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves
@@ -40,6 +41,20 @@ def constant_when_compiled(function: _Function) -> _Function:
     """torch.compiler.assume_constant_result, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_observed(module: Any) -> bool:
+    """Whether calling it does more than its class's forward."""
+    hooked = module._forward_hooks or module._forward_pre_hooks
+    return bool(hooked) or "forward" in module.__dict__
+
+
+def any_global_hooks() -> bool:
+    return bool(module_hooks._global_forward_hooks or module_hooks._global_forward_pre_hooks)
 
 
 def spin(cycles: int) -> None:

@@ -16,7 +16,7 @@ import triton
 from triton.compiler import ASTSource
 
 from rocm_skinny.arch import ARCHITECTURES, Gpu, triton_release
-from rocm_skinny.calibration.candidates import tiles_to_race
+from rocm_skinny.calibration.candidates import around_the_rule
 from rocm_skinny.dispatch.plan import refusal
 from rocm_skinny.dispatch.rules import rule_tile
 from rocm_skinny.dispatch.table import steps_of
@@ -98,7 +98,7 @@ def packed12_variants(
         if not refusal(problem, gpu) and (tile := rule_tile(problem, gpu)):
             rules.append(Variant.of(tile, problem, gpu.arch))
             if everything and in_features == LONG_ROW:
-                rivals += [Variant.of(t, problem, gpu.arch) for t in tiles_to_race(problem, gpu)]
+                rivals += [Variant.of(t, problem, gpu.arch) for t in around_the_rule(problem, gpu)]
     return {variant: variant in rules for variant in rules + rivals}
 
 

@@ -37,20 +37,20 @@ def amid_nans(values, gap=0, offset=0):
     return buffer.as_strided(values.shape, (columns + gap, 1), offset).copy_(values)
 
 
-def run_tile(tile, x, weight, bias=None):
+def run_tile(tile, x, weight, bias=None, fusion=None):
     """Launch one tile, with no dispatch and no fallback, between sentinels that must survive."""
-    problem, strides = describe(x, weight, bias)
-    buffer = x.new_full([2 * _MARGIN + len(x) * len(weight)], _SENTINEL)
-    out = buffer[_MARGIN:-_MARGIN].view(len(x), len(weight)).fill_(torch.nan)
-    Launch(tile, problem, strides, x.device)(x, weight, bias, out)
+    problem, strides = describe(x, weight, bias, fusion)
+    buffer = x.new_full([2 * _MARGIN + len(x) * problem.outputs], _SENTINEL)
+    out = buffer[_MARGIN:-_MARGIN].view(len(x), -1).fill_(torch.nan)
+    Launch(tile, problem, strides, x.device)(x, weight, bias, out, fusion)
     assert (torch.cat([buffer[:_MARGIN], buffer[-_MARGIN:]]) == _SENTINEL).all()
     return out
 
 
-def assert_right(out, x, weight, bias=None):
-    assert out.shape == (*x.shape[:-1], len(weight))
+def assert_right(out, x, weight, bias=None, fusion=None):
+    assert out.shape == (*x.shape[:-1], len(weight) // (2 if fusion and fusion.halves else 1))
     assert out.dtype == x.dtype
-    assert error_ratio(out, x, weight, bias) <= 1
+    assert error_ratio(out, x, weight, bias, fusion) <= 1
 
 
 def same_bits(a, b):

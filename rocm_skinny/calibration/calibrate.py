@@ -53,8 +53,9 @@ class Layer:
 
 def load_problems(problem: Problem, device: torch.device) -> list[Problem]:
     """A layer's problems: all the skinny ones, and the wider ones that a sweep has won."""
-    if problem.format == PACKED12:
-        return [replace(problem, tokens=tokens) for tokens in steps_of(PACKED12)]
+    if problem.format == PACKED12 or problem.fusion:
+        steps = (replace(problem, tokens=tokens) for tokens in steps_of(problem.format))
+        return [step for step in steps if step.tokens <= problem.most_tokens]
     database = database_of(device)
 
     def has_won(wide: Problem) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rocm_skinny.arch import Architecture, Gpu
 from rocm_skinny.dispatch.database import Database
-from rocm_skinny.dispatch.rules import is_rdna, rule_tile
+from rocm_skinny.dispatch.rules import for_neighbours, is_rdna, rule_tile
 from rocm_skinny.kernels.format import PACKED12
 from rocm_skinny.kernels.problem import SKINNY_TOKENS, VECTOR_ELEMENTS, Problem
 from rocm_skinny.kernels.tile import CHUNKS, WAVE_MAX_TOKENS, Tile, fits
@@ -36,13 +36,31 @@ _WIDE_GRID = (
 
 def few_tiles(problem: Problem, database: Database) -> list[Tile]:
     """What has won on or near this shape, the rule's tile, and else that tile's neighbours."""
+    if problem.fusion:
+        return _fused_tiles(problem, database)
     suggestions = database.suggestions(problem)
     suggested = list(dict.fromkeys(entry.tile.without_prefetch for entry in suggestions))
     swept = bool(suggestions) and suggestions[0].problem.weight == problem.weight
-    return tiles_to_race(problem, database.gpu, suggested[: 1 if swept else _SUGGESTIONS])
+    return around_the_rule(problem, database.gpu, suggested[: 1 if swept else _SUGGESTIONS])
 
 
-def tiles_to_race(problem: Problem, gpu: Gpu, suggested: Sequence[Tile] = ()) -> list[Tile]:
+def _fused_tiles(problem: Problem, database: Database) -> list[Tile]:
+    """What has won the plain matmul here, or is likely to. A norm costs taller tiles less."""
+    plain, arch = replace(problem, fusion=""), database.arch
+    raced = [entry.tile for entry in database.entries() if entry.problem == plain]
+    likely = dict.fromkeys(tile.without_prefetch for tile in [*raced, *few_tiles(plain, database)])
+    tiles = [t for tile in likely if (t := for_neighbours(tile, problem, arch))][:2]
+    if problem.fuses("norm") and tiles:
+        taller = replace(tiles[0], rows=2 * tiles[0].rows)
+        tiles += [
+            replace(taller, unroll=max(1, taller.unroll // 2)),
+            replace(taller, chunk=max(VECTOR_ELEMENTS, taller.chunk // 2)),
+        ]
+    tiles += filter(None, [rule_tile(problem, database.gpu)] * (not tiles))
+    return [tile for tile in dict.fromkeys(tiles) if fits(tile, problem, arch)]
+
+
+def around_the_rule(problem: Problem, gpu: Gpu, suggested: Sequence[Tile] = ()) -> list[Tile]:
     rule, arch = rule_tile(problem, gpu), gpu.arch
     assert rule
     assert arch
@@ -96,7 +114,11 @@ def all_tiles(problem: Problem, arch: Architecture) -> list[Tile]:
     """The valid tiles of the grid, but for those whose step is over twice the row's length."""
     longest_step = max(1024, 2 * problem.in_features)
     grid = _grid(problem.tokens, problem.vectorised, problem.format, arch)
-    return [tile for tile in grid if tile.step(problem, arch) <= longest_step]
+    return [
+        tile
+        for tile in grid
+        if fits(tile, problem, arch) and tile.step(problem, arch) <= longest_step
+    ]
 
 
 @functools.cache

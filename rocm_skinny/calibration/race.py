@@ -15,9 +15,9 @@ from rocm_skinny.dispatch.database import Database
 from rocm_skinny.dispatch.operands import describe
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.dispatch.table import GRAPH_TIMES, Duel, Mode
-from rocm_skinny.kernels.format import DENSE, PACKED12, format_of
+from rocm_skinny.kernels.format import DENSE
 from rocm_skinny.kernels.launcher import Launch, build_failure, spills
-from rocm_skinny.kernels.packed import PackedWeight, Weight
+from rocm_skinny.kernels.packed import Weight
 from rocm_skinny.kernels.problem import VECTOR_ELEMENTS, Problem
 from rocm_skinny.kernels.reference import Reference
 from rocm_skinny.kernels.tile import Tile
@@ -54,13 +54,18 @@ class Track:
         self, weights: Sequence[Weight], scratch: Scratch, timer: Timer, database: Database
     ) -> None:
         self.weights, self.scratch, self.timer, self.database = weights, scratch, timer, database
-        # An odd count of rows leaves every tile a ragged last program.
-        rows = min(len(weights[0]), min(_SAMPLE_ROWS, _SAMPLE_BYTES // row_bytes(weights[0])) | 1)
-        if isinstance(weights[0], PackedWeight) and weights[0].format != PACKED12:
-            unit = format_of(weights[0].format).multiples[0]
-            rows = max(unit, rows // unit * unit)
-        self.sample = scratch.sample(weights[0], rows)
         self.proven: set[Variant] = set()
+        self._samples: dict[int, Weight] = {}
+
+    def sample_for(self, problem: Problem) -> Weight:
+        """The weight on which results are checked."""
+        weight, form = self.weights[0], problem.quantisation
+        unit = (form.multiples[0] if form else 1) * problem.out_features // problem.outputs
+        # An odd count of rows leaves every tile a ragged last program.
+        units = min(_SAMPLE_ROWS, _SAMPLE_BYTES // row_bytes(weight)) // unit | 1
+        if (rows := min(len(weight), units * unit)) not in self._samples:
+            self._samples[rows] = self.scratch.sample(weight, rows)
+        return self._samples[rows]
 
 
 @dataclass(frozen=True)
@@ -81,13 +86,17 @@ class Race:
         offset = int(not problem.vectorised and problem.in_features % VECTOR_ELEMENTS == 0)
         self.x = scratch.random(problem.tokens, problem.in_features, dtype, offset=offset)
         self.bias = scratch.random(1, problem.out_features, dtype)[0] if problem.has_bias else None
-        self._problem, self._strides = describe(self.x, track.weights[0], self.bias)
-        self._out = self.x.new_empty(problem.tokens, problem.out_features)
-        sample_bias = None if self.bias is None else self.bias[: len(track.sample)]
-        self._sample = self.x, track.sample, sample_bias
+        self.fusion = scratch.fusion(problem)
+        self._problem, self._strides = describe(self.x, track.weights[0], self.bias, self.fusion)
+        self._out = self.x.new_empty(problem.tokens, problem.outputs)
+        sample = track.sample_for(problem)
+        sample_bias = None if self.bias is None else self.bias[: len(sample)]
+        sample_fusion = scratch.fusion(replace(problem, out_features=len(sample)))
+        self._sample = self.x, sample, sample_bias, sample_fusion
         # On the host, since the GPU would keep its float64 kernels in memory for good.
         host_bias = None if sample_bias is None else sample_bias.cpu()
-        self._reference = Reference(self.x.cpu(), track.sample.to("cpu"), host_bias)
+        host_fusion = sample_fusion and sample_fusion.mapped(torch.Tensor.cpu)
+        self._reference = Reference(self.x.cpu(), sample.to("cpu"), host_bias, host_fusion)
 
     def fastest(
         self, tiles: Iterable[Tile], finalists: int, modes: Collection[Mode]
@@ -118,9 +127,10 @@ class Race:
     def duels(self, tile: Tile, rival: Rival) -> dict[Mode, Duel]:
         """Timed afresh, since a winner's earlier times are partly luck."""
         x, weights, bias, router = self.x, self._track.weights, self.bias, Router(lambda *_: tile)
+        rest = (bias, self.fusion) if self.fusion else (bias,)
         arms: list[Arm] = [
-            lambda index: rival.ours(router, x, weights[index], bias),
-            lambda index: rival.stock(x, weights[index], bias),
+            lambda index: rival.ours(router, x, weights[index], *rest),
+            lambda index: rival.stock(x, weights[index], *rest),
         ]
         race, times = self._track.timer.race, dict[Mode, Duel]()
         for mode in rival.modes:
@@ -145,7 +155,7 @@ class Race:
     def arm(self, tile: Tile) -> Arm:
         launch = Launch(tile, self._problem, self._strides, self.x.device)
         x, weights, bias, out = self.x, self._track.weights, self.bias, self._out
-        return lambda index: launch(x, weights[index], bias, out)
+        return lambda index: launch(x, weights[index], bias, out, self.fusion)
 
     def admits(self, tile: Tile) -> bool:
         """Whether the tile was built, keeps to its registers and is right."""
@@ -163,14 +173,14 @@ class Race:
         """Also runs it on every copy, so that a tile that faults does so while it is watched."""
         if self._database.rejects(tile):
             return False
-        out = self.x.new_full((len(self.x), len(self._track.sample)), torch.nan)
         launch = Launch(tile, *describe(*self._sample), self.x.device)
+        out = self.x.new_full((len(self.x), launch.problem.outputs), torch.nan)
         arm = self.arm(tile)
         with self._database.cache.watching(tile):
             try:
                 for index in range(len(self._track.weights)):
                     arm(index)
-                launch(*self._sample, out)
+                launch(*self._sample[:3], out, self._sample[3])
                 out = out.cpu()  # waits for the kernels
             except RuntimeError as error:
                 raise TileFault(f"{tile} faulted, and the next start will not try it") from error
@@ -180,7 +190,8 @@ class Race:
             self._database.reject(
                 tile,
                 f"wrong for {tokens} tokens on {rows}x{columns} in {self._problem.dtype}"
-                f"{'' if self._problem.format == DENSE else ' from ' + self._problem.format}, "
+                f"{'' if self._problem.format == DENSE else ' from ' + self._problem.format}"
+                f"{self._problem.fusion and ' with ' + self._problem.fusion}, "
                 f"at {ratio:.3g} times the error allowed",
             )
         return ratio <= 1

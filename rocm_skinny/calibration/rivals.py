@@ -1,12 +1,12 @@
 """The stock paths that a kernel has to beat."""
 
 import contextlib
+import functools
 import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,7 @@ from rocm_skinny.dispatch.route import Router
 from rocm_skinny.dispatch.table import Mode
 from rocm_skinny.dispatch.unpacking import unpacked_linear
 from rocm_skinny.kernels.format import DENSE
+from rocm_skinny.kernels.fusion import Linear, unfused
 from rocm_skinny.kernels.problem import Problem
 
 # A layer that Python calls has to hold its own on the GPU and on the host.
@@ -24,9 +25,9 @@ EAGER_MODES: tuple[Mode, ...] = "queued", "eager"
 # vLLM puts another kernel between any two matmuls. Other programs may not.
 GRAPH_MODES: tuple[Mode, ...] = ("spaced",)
 EAGER_OR_GRAPH_MODES: tuple[Mode, ...] = "chained", "spaced", "eager"
-# Both take x, a weight and a bias.
-Call = Callable[[Tensor, Any, Tensor | None], Tensor]
-Ours = Callable[[Router, Tensor, Any, Tensor | None], Tensor | None]
+# Both take x, a weight and a bias, and for a problem with neighbours its `Fusion`.
+Call = Callable[..., Tensor]
+Ours = Callable[..., Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -43,20 +44,26 @@ class Rival:
     most_copies: int | None = None
 
 
+def unfused_rival(plain: Rival, linear: Linear) -> Rival:
+    """Neighbours race the separate kernels around `linear`, which has to be calibrated by then."""
+    stock = functools.partial(unfused, linear)
+    return replace(plain, name=f"unfused, {plain.name}", stock=stock, most_copies=None)
+
+
 def torch_rival(problem: Problem | None = None, modes: tuple[Mode, ...] = EAGER_MODES) -> Rival:
     if problem and problem.format != DENSE:
         return Rival("unpack", modes, unpacked_linear, most_copies=2)
     return Rival(active_library(), modes)
 
 
-def torch_rival_to_race(problem: Problem | None = None) -> Rival:
+def torch_rival_to_race() -> Rival:
     """A program may capture its layers later, so race in a graph where that disturbs nothing.
 
     While this thread captures, another that draws random numbers on the GPU gets an error.
     """
     threads = [thread for thread in threading.enumerate() if not isinstance(thread, TMonitor)]
     return torch_rival(
-        problem, EAGER_OR_GRAPH_MODES if len(threads) == 1 and no_graphs() else EAGER_MODES
+        None, EAGER_OR_GRAPH_MODES if len(threads) == 1 and no_graphs() else EAGER_MODES
     )
 
 

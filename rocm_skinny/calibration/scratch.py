@@ -1,6 +1,7 @@
 """Temporary tensors for a race. They fit in what is free, and leave torch's random state alone."""
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,10 +10,13 @@ import torch
 from torch import Tensor
 
 from rocm_skinny.kernels.format import PACKED12, format_of
+from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.packed import FP8_DTYPES, PackedWeight, Weight, dtype_name, pack_losslessly
 from rocm_skinny.kernels.problem import Problem
 
 _ALIGNMENT_BYTES = 256
+# Large enough that a kernel without it fails the check.
+_NORM_EPS = 0.01
 # Enough to take the wide body several rounds.
 _ROWS_WITH_OUTLIERS = 100
 
@@ -72,6 +76,18 @@ class Scratch:
             zeros = zeros.mul_(-scales) if form.zeros == "scaledzeros" else zeros
         codes = codes.view(rows, stride)[:, : problem.row_bytes]
         return PackedWeight(codes, scales, zeros, problem.format, problem.shape, dtype)
+
+    def fusion(self, problem: Problem) -> Fusion | None:
+        def operand(name: str, *shape: int) -> Tensor | None:
+            dtype = getattr(torch, problem.dtype)
+            values = self._empty(math.prod(shape), dtype) if problem.fuses(name) else None
+            return None if values is None else values.normal_(generator=self._generator).view(shape)
+
+        if not problem.fusion:
+            return None
+        gate, residual = (operand(n, problem.tokens, problem.outputs) for n in ("gate", "residual"))
+        norm = operand("norm", problem.in_features)
+        return Fusion(norm, _NORM_EPS, problem.fuses("halves"), gate, residual)
 
     def sample(self, weight: Weight, rows: int) -> Weight:
         """For checking results. Normal weights have only tiny escapes, which no result shows."""

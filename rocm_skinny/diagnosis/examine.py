@@ -42,8 +42,7 @@ def examine() -> Iterator[Finding]:
 
 def _check_settings() -> Iterator[Finding]:
     try:
-        settings.enabled()
-        settings.packs()
+        settings.check()
         read_named_table()
     except settings.SettingError as error:
         yield fault("Settings", str(error), "Set it to 0 or 1, or unset it.")

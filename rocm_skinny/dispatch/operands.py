@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rocm_skinny.kernels.format import MOST_ESCAPES, PACKED12, format_of
+from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.launcher import Strides
 from rocm_skinny.kernels.packed import PackedWeight, Weight, dtype_name, span
 from rocm_skinny.kernels.problem import VECTOR_BYTES, Problem
@@ -18,9 +19,11 @@ class Unsupported(Exception):
     """Operands for the stock path, which computes them or raises its own error."""
 
 
-def describe(x: Tensor, weight: Weight, bias: Tensor | None) -> tuple[Problem, Strides]:
+def describe(
+    x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion | None = None
+) -> tuple[Problem, Strides]:
     """Looks at metadata only. Nothing is copied to make it fit."""
-    like_x = [x] if bias is None else [x, bias]
+    like_x = [t for t in (x, bias, *(fusion.tensors if fusion else ())) if t is not None]
     stored = weight.tensors if isinstance(weight, PackedWeight) else (weight,)
     if any(t.layout != torch.strided or t.is_nested or t.is_neg() for t in (*like_x, *stored)):
         raise Unsupported("an operand is sparse, nested or lazily negated")
@@ -48,10 +51,23 @@ def describe(x: Tensor, weight: Weight, bias: Tensor | None) -> tuple[Problem, S
         rows_aligned=all(offset % VECTOR_BYTES == 0 for offset in offsets),
         padding=strides.weight - rows.shape[1] if out_features > 1 else 0,
     )
+    if fusion:
+        problem = _fused(problem, x, fusion)
     if isinstance(weight, PackedWeight):
         of_format = _packed12_strides if weight.format == PACKED12 else _quantised_strides
         return replace(problem, format=weight.format), of_format(weight, strides)
     return problem, strides
+
+
+def _fused(problem: Problem, x: Tensor, fusion: Fusion) -> Problem:
+    problem = replace(problem, fusion=fusion.label)
+    out_shape = *x.shape[:-1], problem.outputs
+    for tensor, shape in zip(fusion.tensors, (x.shape[-1:], out_shape, out_shape), strict=True):
+        if tensor is not None and not (tensor.shape == shape and tensor.is_contiguous()):
+            raise Unsupported(f"a neighbour's tensor is not a contiguous one of {tuple(shape)}")
+    if fusion.norm is not None and fusion.norm.data_ptr() % VECTOR_BYTES:
+        raise Unsupported("the norm's weight does not start on a 16-byte boundary")
+    return problem
 
 
 def _packed12_strides(weight: PackedWeight, strides: Strides) -> Strides:

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from rocm_skinny.arch import Gpu
 from rocm_skinny.dispatch.borrow import lenders
-from rocm_skinny.dispatch.rules import rule_tile
+from rocm_skinny.dispatch.rules import for_neighbours, rule_tile
 from rocm_skinny.dispatch.table import Entry, Mode, Table, measured_as, read_table
 from rocm_skinny.kernels import KERNEL_VERSION
 from rocm_skinny.kernels.format import DENSE, PACKED12, StaysDense, check_packable
@@ -52,6 +52,12 @@ def refusal(problem: Problem, gpu: Gpu) -> str | None:
             return f"the rows of {PACKED12} are never padded"
     if problem.format != DENSE and not problem.vectorised:
         return "a packed weight's rows and x's have to start on 16-byte boundaries"
+    if problem.fuses("norm") and problem.dtype != "bfloat16":
+        return "the norm runs on its own in float16, where x times its weight could overflow"
+    if problem.fuses("halves"):
+        unit = 2 * (form.multiples[0] if form else 1)
+        if problem.out_features % unit:
+            return f"gated halves need out_features in multiples of {unit}"
     if rule_tile(problem, gpu) is None:
         return f"{gpu.arch_name} has no kernel for {problem.tokens} tokens"
     return None
@@ -61,6 +67,14 @@ def expected_plan(problem: Problem, gpu: Gpu) -> Plan:
     """The shipped tables' entry or its nearest lender, else the architecture's rule."""
     if (reason := refusal(problem, gpu)) or gpu.arch is None:
         return Plan(None, str(reason))
+    if problem.fusion:
+        plain = expected_plan(replace(problem, fusion=""), gpu)
+        tile = plain.tile and for_neighbours(plain.tile, problem, gpu.arch)
+        return (
+            Plan(tile, plain.reason)
+            if tile
+            else Plan(rule_tile(problem, gpu), f"the rule for {gpu.arch_name}")
+        )
     entries = [entry for table in shipped_tables(gpu) for entry in table.entries]
     lender = next(iter(lenders(entries, problem, gpu.arch)), None)
     if lender and lender.problem.weight == problem.weight:

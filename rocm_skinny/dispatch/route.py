@@ -8,9 +8,16 @@ import torch
 from torch import Tensor
 
 from rocm_skinny.dispatch.operands import describe
+from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.launcher import BuildError, Launch
 from rocm_skinny.kernels.packed import PackedWeight, Weight, metadata
-from rocm_skinny.kernels.problem import DTYPES, MAX_PACKED12_TOKENS, MAX_TOKENS, VECTOR_BYTES
+from rocm_skinny.kernels.problem import (
+    DTYPES,
+    MAX_PACKED12_TOKENS,
+    MAX_TOKENS,
+    SKINNY_TOKENS,
+    VECTOR_BYTES,
+)
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.torch_internals import (
     any_autocast,
@@ -24,6 +31,7 @@ from rocm_skinny.torch_internals import (
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 KERNEL_DTYPES = frozenset(getattr(torch, name) for name in DTYPES)
 _MAX_ROUTES = 8192
+_GRADIENT = "a gradient is needed; use torch.no_grad() or torch.inference_mode()"
 # The launch and the output's shape, or nothing for the stock path.
 _Route = tuple[Launch, tuple[int, ...]] | tuple[()]
 
@@ -32,7 +40,9 @@ class Undecided(Exception):
     """This call takes the stock path, but a later one may not."""
 
 
-def needs_torch(x: Tensor, weight: Weight, bias: Tensor | None) -> str | None:
+def needs_torch(
+    x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion | None = None
+) -> str | None:
     """Why this call needs more of torch than a matmul, if it does. torch.compile can trace this."""
     plain, stored = PLAIN_TENSORS, weight.scales if isinstance(weight, PackedWeight) else weight
     if not (type(x) in plain and type(stored) in plain and (bias is None or type(bias) in plain)):
@@ -40,7 +50,13 @@ def needs_torch(x: Tensor, weight: Weight, bias: Tensor | None) -> str | None:
     if torch.is_grad_enabled() and (
         stored.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
     ):
-        return "a gradient is needed; use torch.no_grad() or torch.inference_mode()"
+        return _GRADIENT
+    if fusion is not None:
+        for tensor in fusion.tensors:
+            if tensor is not None and type(tensor) not in plain:
+                return "a neighbour's operand is not a plain tensor"
+            if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+                return _GRADIENT
     if any_autocast():
         kind = "cuda" if x.is_cuda else "cpu"
         if torch.is_autocast_enabled(kind) and not (
@@ -56,7 +72,7 @@ class Router:
 
     def __init__(
         self,
-        choose: Callable[[Tensor, Weight, Tensor | None], Tile | None],
+        choose: Callable[[Tensor, Weight, Tensor | None, Fusion | None], Tile | None],
         most_tokens: int = MAX_TOKENS,
     ) -> None:
         self._choose, self.most_tokens = choose, most_tokens
@@ -65,17 +81,19 @@ class Router:
     def forget(self) -> None:
         self._routes.clear()
 
-    def try_kernel(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
+    def try_kernel(
+        self, x: Tensor, weight: Any, bias: Tensor | None, fusion: Fusion | None = None
+    ) -> Tensor | None:
         """x @ weight.T + bias from one of our kernels, or None if the call is the stock path's."""
         if function_modes_active():
             if not only_default_device_mode():
                 return None
             with without_function_modes():
-                return self.try_kernel(x, weight, bias)
+                return self.try_kernel(x, weight, bias, fusion)
         if type(x) not in PLAIN_TENSORS or jit_tracing():
             return None
-        if type(weight) not in PLAIN_TENSORS:
-            return self._try_packed(x, weight, bias) if type(weight) is PackedWeight else None
+        if fusion or type(weight) not in PLAIN_TENSORS:
+            return self._try_any(x, weight, bias, fusion)
         try:
             shape, dtype = x.shape, x.dtype
             if dtype not in KERNEL_DTYPES or x.numel() > self.most_tokens * shape[-1]:
@@ -112,30 +130,46 @@ class Router:
         launch(x, weight, bias, out)
         return out
 
-    def _try_packed(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor | None:
-        if needs_torch(x, weight, bias) or operators_intercepted():
+    def _try_any(
+        self, x: Tensor, weight: Any, bias: Tensor | None, fusion: Fusion | None
+    ) -> Tensor | None:
+        """With a key that takes longer to make, for a packed weight or neighbours."""
+        packed = type(weight) is PackedWeight
+        if not (packed or type(weight) in PLAIN_TENSORS):
+            return None
+        if needs_torch(x, weight, bias, fusion) or operators_intercepted():
             return None
         try:
-            if x.numel() > MAX_PACKED12_TOKENS * x.shape[-1]:
+            if x.numel() > (SKINNY_TOKENS if fusion else MAX_PACKED12_TOKENS) * x.shape[-1]:
                 return None
-            key = weight.metadata, metadata(x), None if bias is None else metadata(bias)
+            others = (x, bias, *fusion.tensors) if fusion else (x, bias)
+            key = (
+                weight.metadata if packed else metadata(weight),
+                fusion and fusion.halves,
+                *[None if tensor is None else metadata(tensor) for tensor in others],
+            )
         except (IndexError, RuntimeError):
             return None
         route = self._routes.get(key)
-        if route == () or not (route := route or self._add_route(key, x, weight, bias)):
+        if route == () or not (route := route or self._add_route(key, x, weight, bias, fusion)):
             return None
         out = x.new_empty(route[1])
-        route[0](x, weight, bias, out)
+        route[0](x, weight, bias, out, fusion)
         return out
 
     def _add_route(
-        self, key: tuple[Any, ...], x: Tensor, weight: Weight, bias: Tensor | None
+        self,
+        key: tuple[Any, ...],
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        fusion: Fusion | None = None,
     ) -> _Route:
         route: _Route = ()
         try:
-            if tile := self._choose(x, weight, bias):
-                launch = Launch(tile, *describe(x, weight, bias), x.device)
-                route = launch, (*x.shape[:-1], len(weight))
+            if tile := self._choose(x, weight, bias, fusion):
+                launch = Launch(tile, *describe(x, weight, bias, fusion), x.device)
+                route = launch, (*x.shape[:-1], launch.problem.outputs)
         except Undecided:
             return ()
         except BuildError as error:

@@ -13,6 +13,9 @@ def rule_tile(problem: Problem, gpu: Gpu) -> Tile | None:
     arch = gpu.arch
     if arch is None:
         return None
+    if problem.fusion:
+        plain = rule_tile(replace(problem, fusion=""), gpu)
+        return plain and for_neighbours(plain, problem, arch)
     if form := problem.quantisation:
         return _quantised_tile(problem, form, gpu, arch)
     if problem.format == PACKED12:
@@ -33,6 +36,14 @@ def rule_tile(problem: Problem, gpu: Gpu) -> Tile | None:
     # Two strands make each load a whole 128-byte line, which non-temporal loads do not keep.
     rows, unroll = (8, 2) if problem.tokens <= 8 else (16, 1)
     return Tile("matrix", rows, unroll, chunk=16, waves=4, split=4)
+
+
+def for_neighbours(tile: Tile, problem: Problem, arch: Architecture) -> Tile | None:
+    """A plain matmul's tile, with rows in pairs for gated halves and to share a norm."""
+    if tile.rows % 2 and (problem.fuses("halves") or problem.fuses("norm")):
+        shorter = max(1, tile.unroll // 2) if tile.rows == 1 else tile.unroll
+        tile = replace(tile, rows=max(2, tile.rows - 1), unroll=shorter)
+    return tile if fits(tile, problem, arch) else None
 
 
 def _wvsplitk_tile(problem: Problem, gpu: Gpu) -> tuple[int, int, int]:
@@ -150,7 +161,8 @@ def _packed12_tile(problem: Problem, arch: Architecture) -> Tile | None:
         tile = Tile("matrix", rows=4 if nvidia and tokens <= 4 else 8, unroll=1, chunk=16)
     else:
         tile = Tile("matrix", rows=16, unroll=1)
-    waves = _waves_to_cover(problem, tile.step(problem, arch), most=4)
+    # A single wave would spill at 16 tokens.
+    waves = max(1 + (tokens > 8), _waves_to_cover(problem, tile.step(problem, arch), most=4))
     return replace(tile, waves=waves, split=waves)
 
 

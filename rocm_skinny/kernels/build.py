@@ -14,7 +14,7 @@ from rocm_skinny.arch import ARCHITECTURES
 from rocm_skinny.kernels import amd
 from rocm_skinny.kernels.format import DENSE, PACKED12, format_of
 from rocm_skinny.kernels.matrix import skinny_matrix
-from rocm_skinny.kernels.problem import SKINNY_TOKENS, VECTOR_BYTES, VECTOR_ELEMENTS
+from rocm_skinny.kernels.problem import NEIGHBOURS, SKINNY_TOKENS, VECTOR_BYTES, VECTOR_ELEMENTS
 from rocm_skinny.kernels.reading import reading_of
 from rocm_skinny.kernels.variant import Variant
 from rocm_skinny.kernels.wave import skinny_wave
@@ -34,7 +34,8 @@ _NVIDIA_REGISTER_FILE = 65536
 def constants(variant: Variant) -> Any:
     """A kernel's `V`: the variant's fields, and `reading` for a quantised weight."""
     reading = reading_of(variant) if variant.quantised else None
-    return _Constants(variant, reading=reading, packed12=variant.format == PACKED12)
+    flags = {name: name in variant.fusion.split("+") for name in NEIGHBOURS}
+    return _Constants(variant, reading=reading, packed12=variant.format == PACKED12, **flags)
 
 
 class _Constants:
@@ -72,11 +73,17 @@ def build(variant: Variant) -> CompiledKernel:
         zeros = "*i32" if form.zeros == "zeros" else scales
         signature |= {"weight": "*i32", "scaling": (scales, zeros, *["i32"] * 5)}
         multiples["weight_stride"] = VECTOR_BYTES // 4
+    if variant.fusion:
+        signature["fused"] = pointer, "fp32", pointer, pointer
+    else:
+        fixed["fused"] = None
     signature |= dict.fromkeys(fixed, "constexpr")
-    hints = {
+    hints: dict[tuple[int, ...], Any] = {
         (body.arg_names.index(name),): [["tt.divisibility", multiple]]
         for name, multiple in multiples.items()
     }
+    if variant.fusion and variant.vectorised:
+        hints[body.arg_names.index("fused"), 0] = [["tt.divisibility", VECTOR_BYTES]]
     return triton.compile(
         ASTSource(body, signature, fixed, hints),
         target=target_of(variant.arch_name),
@@ -111,6 +118,8 @@ def _options(variant: Variant) -> dict[str, Any]:
 def _registers(variant: Variant) -> int:
     """Fewer for a tile that is known to fit them, so that more of its programs share an SM."""
     strands, slots = variant.rows * variant.vectors, variant.token_slots * variant.vectors
+    if "norm" in variant.fusion:  # which holds a second x
+        return 128 if variant.body == "wave" or slots <= 8 else 255
     if variant.format == PACKED12:
         if variant.token_slots > SKINNY_TOKENS:
             return 255

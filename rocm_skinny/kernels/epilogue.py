@@ -1,9 +1,10 @@
-"""What both bodies do with their fp32 sums: scale, add the bias, round once and store."""
+"""What all bodies do with their fp32 sums: scale, add the bias, fuse, round once and store."""
 
 import triton
 import triton.language as tl
 
 from rocm_skinny.kernels.bitmap import move
+from rocm_skinny.kernels.neighbours import apply_neighbours, output_width
 from rocm_skinny.kernels.scaling import load_scales
 
 
@@ -46,6 +47,7 @@ def store_output(
     out: tl.tensor,
     sums: tl.tensor,
     bias_values: tl.tensor,
+    neighbours: tl.tuple,
     token: tl.tensor,
     row: tl.tensor,
     out_features: tl.tensor,
@@ -54,6 +56,7 @@ def store_output(
 ) -> None:
     if V.has_bias:
         sums += bias_values.to(tl.float32)
+    sums = apply_neighbours(sums, neighbours, V)
     if V.backend == "interpreter" and V.dtype == "bfloat16":
         # The interpreter truncates where a GPU rounds to nearest even.
         bits = sums.to(tl.int32, bitcast=True)
@@ -61,4 +64,4 @@ def store_output(
         values = rounded.to(tl.int16).to(tl.bfloat16, bitcast=True)
     else:
         values = sums.to(out.dtype.element_ty)
-    tl.store(out + token.to(tl.int64) * out_features + row, values, mask=wanted)
+    tl.store(out + token.to(tl.int64) * output_width(out_features, V) + row, values, mask=wanted)

@@ -17,6 +17,7 @@ from rocm_skinny.arch import INTERPRETER, Gpu, detect
 from rocm_skinny.kernels.build import BODIES, INTERPRETED, build, constants
 from rocm_skinny.kernels.compiler import compile_apart, last_line
 from rocm_skinny.kernels.format import PACKED12
+from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.kernels.problem import VECTOR_BYTES, Problem
 from rocm_skinny.kernels.tile import Tile
@@ -157,15 +158,22 @@ class Launch:
             self._device_index = device.index
             self._kernel = _load(self._variant, device.index)
 
-    def __call__(self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor) -> None:
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        out: Tensor,
+        fusion: Fusion | None = None,
+    ) -> None:
         """Fill the contiguous `out`, on the current stream of its device."""
         if INTERPRETED:
-            self._interpret(x, weight, out if bias is None else bias, out)
+            self._interpret(x, weight, out if bias is None else bias, out, fusion)
             return
         index, kernel = self._device_index, self._kernel
         if current_device() != index:
             with torch.cuda.device(index):
-                return self(x, weight, bias, out)
+                return self(x, weight, bias, out, fusion)
         scaling: tuple[object, ...] | None = None
         if isinstance(weight, PackedWeight):
             if self._scaling:
@@ -174,6 +182,10 @@ class Launch:
             else:  # weights of one shape differ in their room for escapes
                 scaling = weight.scales.data_ptr(), weight.scales.shape[1]
             weight = weight.codes
+        fused = None
+        if fusion:
+            norm, gate, residual = [0 if t is None else t.data_ptr() for t in fusion.tensors]
+            fused = norm, fusion.eps, gate, residual
         kernel.run(
             self._programs,
             1,
@@ -190,10 +202,13 @@ class Launch:
             out.data_ptr(),
             *self._scalars,
             scaling,
+            fused,
             None,  # the constexpr's place
         )
 
-    def _interpret(self, x: Tensor, weight: Weight, bias: Tensor, out: Tensor) -> None:
+    def _interpret(
+        self, x: Tensor, weight: Weight, bias: Tensor, out: Tensor, fusion: Fusion | None
+    ) -> None:
         scaling: tuple[object, ...] | None = None
         if isinstance(weight, PackedWeight):
             if self._scaling:
@@ -205,4 +220,10 @@ class Launch:
         # Under NumPy 2.4, Triton 3.6's interpreter can loop only up to a constant.
         scalars = tokens, out_features, tl.constexpr(in_features), *rest
         body = BODIES[self.tile.body]
-        body[(self._programs,)](x, weight, bias, out, *scalars, scaling, constants(self._variant))
+        norm, gate, residual = (out if t is None else t for t in (fusion or Fusion()).tensors)
+        last = (
+            scaling,
+            (norm, fusion.eps if fusion else 0.0, gate, residual),
+            constants(self._variant),
+        )
+        body[(self._programs,)](x, weight, bias, out, *scalars, *last)

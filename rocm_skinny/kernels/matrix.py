@@ -15,6 +15,13 @@ from rocm_skinny.kernels.epilogue import load_bias, load_row_scales, store_outpu
 from rocm_skinny.kernels.formats import packed12
 from rocm_skinny.kernels.matrix_codes import quantised_step
 from rocm_skinny.kernels.memory import load
+from rocm_skinny.kernels.neighbours import (
+    add_squares,
+    inverse_rms,
+    load_neighbours,
+    paired_row,
+    weighted,
+)
 from rocm_skinny.kernels.overlap import wait_for_inputs
 
 
@@ -44,6 +51,8 @@ def _load_operand(
     row = first + strand // V.vectors
     vector = ((wave * V.unroll + run) * V.vectors + strand % V.vectors) * 4 + index % 4
     at = start + vector * 8 + tl.arange(0, 8)[None, :]
+    if V.halves and READ_ONCE:
+        row = paired_row(first, strand // V.vectors, count, V)[0]
     pointers = matrix + tl.minimum(row, count - 1).to(tl.int64) * stride + at
     values = load(pointers, at < length, True, READ_ONCE, V)
     # The axes: group of strands, run, wave, strand, lane, word, half of the word.
@@ -53,20 +62,43 @@ def _load_operand(
 
 
 @triton.jit
+def _load_inputs(
+    x: tl.tensor,
+    fused: tl.tuple,
+    squares: tl.tensor,
+    tokens: tl.tensor,
+    stride: tl.tensor,
+    columns: tl.tuple,
+    V: tl.constexpr,
+) -> tl.tuple:
+    """(the operand, the squares so far). `columns` is (offset, start, length)."""
+    offset, start, length = columns
+    inputs = _load_operand(x + offset, 0, tokens, stride, start, length, V.token_slots, False, V)
+    if V.norm:
+        norm = _load_operand(fused[0] + offset, 0, 1, 0, start, length, V.token_slots, False, V)
+        squares = add_squares(squares, tl.permute(inputs, [0, 2, 1]), V)
+        inputs = weighted(inputs, norm, V)
+    return inputs, squares
+
+
+@triton.jit
 def _packed12_sums(
     x: tl.tensor,
     weight: tl.tensor,
     scaling: tl.tuple,
+    fused: tl.tuple,
+    squares: tl.tensor,
     sizes: tl.tuple,
     strides: tl.tuple,
     first: tl.tensor,
     V: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """With the stand-ins. The weight is the first operand, which has room for more rows."""
     tokens, out_features, in_features = sizes
     quarter = packed12.quarter_of(in_features)
     codes = weight.to(tl.pointer_type(tl.int16))
-    row = first + tl.arange(0, V.rows * V.vectors)[None, :, None] // V.vectors
+    index = tl.arange(0, V.rows * V.vectors)[None, :, None] // V.vectors
+    row = paired_row(first, index, out_features, V)[0] if V.halves else first + index
     sums = tl.zeros([V.split, V.rows * V.vectors, V.token_slots * V.vectors], tl.float32)
     for start in range(0, quarter, V.step):
         planes = ()
@@ -80,11 +112,10 @@ def _packed12_sums(
         head = packed12.load_head(scaling, tl.minimum(row, out_features - 1), start)
         weights = packed12.decode_elements(planes, head, V)
         for part in tl.static_range(packed12.QUARTERS):
-            inputs = _load_operand(
-                x + part * quarter, 0, tokens, strides[0], start, quarter, V.token_slots, False, V
-            )
+            columns = part * quarter, start, quarter
+            inputs, squares = _load_inputs(x, fused, squares, tokens, strides[0], columns, V)
             sums = dot(weights[part], tl.permute(inputs, [0, 2, 1]), sums, V)
-    return tl.permute(sums, [0, 2, 1])
+    return tl.permute(sums, [0, 2, 1]), squares
 
 
 @triton.jit
@@ -110,6 +141,15 @@ def _join_parts(sums: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _join_squares(squares: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """[waves, strands of x, strands of x] -> [tokens, 1]"""
+    slot = tl.arange(0, V.token_slots * V.vectors)
+    diagonal = tl.sum(tl.where(slot[None, :, None] == slot[None, None, :], squares, 0.0), 2)
+    parts = tl.reshape(tl.permute(diagonal, [1, 0]), [V.token_slots, 1, V.vectors * V.split])
+    return _sum_halves(parts)
+
+
+@triton.jit
 def skinny_matrix(
     x: tl.tensor,
     weight: tl.tensor,
@@ -125,41 +165,54 @@ def skinny_matrix(
     prefetch_rows: tl.tensor,
     prefetch_bytes: tl.tensor,
     scaling: tl.tuple,
+    fused: tl.tuple,
     V: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * V.rows
     token = tl.arange(0, V.token_slots)[:, None]
     row = first + tl.arange(0, V.rows)[None, :]
+    if V.halves:
+        row, stored = paired_row(first, tl.arange(0, V.rows)[None, :], out_features, V)
     if V.reading is not None:
         row = move(row, V.reading.fragments.row)
     wanted = (token < tokens) & (row < out_features)
+    stored = wanted & stored if V.halves else wanted
 
     wait_for_inputs(weight, weight_stride, prefetch_rows, prefetch_bytes, scaling, V)
     bias_values = load_bias(bias, token, row, bias_token_stride, bias_row_stride, wanted, V)
     row_scales = load_row_scales(scaling, row, wanted, V)
+    neighbours = load_neighbours(fused, token, row, out_features, stored, V)
     sizes, strides = (tokens, out_features, in_features), (x_stride, weight_stride)
+    SLOTS: tl.constexpr = V.token_slots * V.vectors
+    squares = tl.zeros([V.split, SLOTS, SLOTS], tl.float32)
     if V.packed12:
-        sums = _packed12_sums(x, weight, scaling, sizes, strides, first, V)
+        sums, squares = _packed12_sums(x, weight, scaling, fused, squares, sizes, strides, first, V)
     elif V.reading is None:
-        sums = tl.zeros([V.split, V.token_slots * V.vectors, V.rows * V.vectors], tl.float32)
+        sums = tl.zeros([V.split, SLOTS, V.rows * V.vectors], tl.float32)
         for start in range(0, in_features, V.step):
             weights = _load_operand(
                 weight, first, out_features, weight_stride, start, in_features, V.rows, True, V
             )
-            inputs = _load_operand(
-                x, 0, tokens, x_stride, start, in_features, V.token_slots, False, V
-            )
+            columns = 0, start, in_features
+            inputs, squares = _load_inputs(x, fused, squares, tokens, x_stride, columns, V)
             sums = dot(inputs, tl.permute(weights, [0, 2, 1]), sums, V)
     else:
-        sums = tl.zeros([V.split, V.rows * V.vectors, V.token_slots * V.vectors], tl.float32)
+        both = tl.zeros([V.split, V.rows * V.vectors, SLOTS], tl.float32), squares
         for start in range(0, in_features - V.step + 1, V.step):
-            sums = quantised_step(sums, x, weight, scaling, sizes, strides, first, start, False, V)
+            both = quantised_step(
+                both, x, weight, scaling, fused, sizes, strides, first, start, False, V
+            )
         if in_features % V.step != 0:
             tail = in_features // V.step * V.step
-            sums = quantised_step(sums, x, weight, scaling, sizes, strides, first, tail, True, V)
-        sums = regroup(sums, V.reading.fragments.sums_to_parts)
+            both = quantised_step(
+                both, x, weight, scaling, fused, sizes, strides, first, tail, True, V
+            )
+        sums, squares = regroup(both[0], V.reading.fragments.sums_to_parts), both[1]
     totals = _join_parts(sums, V) * row_scales
     if V.packed12:
         x_rows = x + tl.minimum(token, tokens - 1).to(tl.int64) * x_stride
-        totals = packed12.apply_escapes(totals, x_rows, scaling, tl.minimum(row, out_features - 1))
-    store_output(out, totals, bias_values, token, row, out_features, wanted, V)
+        read_row = tl.minimum(row, out_features - 1)
+        totals = packed12.apply_escapes(totals, x_rows, scaling, read_row, fused, V)
+    if V.norm:
+        totals *= inverse_rms(_join_squares(squares, V), in_features, fused)
+    store_output(out, totals, bias_values, neighbours, token, row, out_features, stored, V)

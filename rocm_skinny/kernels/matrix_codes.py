@@ -10,12 +10,16 @@ import triton.language as tl
 from rocm_skinny.kernels.bitmap import move, regroup
 from rocm_skinny.kernels.formats import decode
 from rocm_skinny.kernels.memory import load
+from rocm_skinny.kernels.neighbours import add_squares, paired_row, weighted_word
 from rocm_skinny.kernels.scaling import load_scales, load_zeros
 
 
 @triton.jit
-def weight_row(stored_row: tl.tensor, out_features: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _weight_row(
+    first: tl.tensor, index: tl.tensor, out_features: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
     """Rows past the end read the last row again. A tiled weight has none."""
+    stored_row = paired_row(first, index, out_features, V)[0] if V.halves else first + index
     if V.reading.tiled:
         return move(stored_row, V.reading.fragments.row)
     else:
@@ -50,9 +54,22 @@ def _place_in_row(index: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _tiled_place(index: tl.tensor, stride: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _row_place(stored_row: tl.tensor, V: tl.constexpr) -> tl.tensor:
     F: tl.constexpr = V.reading.fragments
-    by_row = move(move(move(index, F.codes.row), F.row), F.row_place) * F.codes.words
+    return move(move(stored_row, F.row), F.row_place) * F.codes.words
+
+
+@triton.jit
+def _tiled_place(
+    index: tl.tensor, stride: tl.tensor, out_features: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    F: tl.constexpr = V.reading.fragments
+    row = move(index, F.codes.row)
+    if V.halves:  # which are whole blocks
+        HALF: tl.constexpr = V.rows // 2
+        by_row = _row_place(row % HALF, V) + row // HALF * _row_place(out_features // 2, V)
+    else:
+        by_row = _row_place(row, V)
     block = move(index, F.codes.column) // F.block_columns
     return by_row + _place_in_row(index, V) + block * stride
 
@@ -72,12 +89,12 @@ def _load_codes(
     thread, register = _index(F.codes.count, V)
     starts = weight
     if V.reading.tiled:
-        starts += move(move(first, F.row), F.row_place) * F.codes.words
-        starts += _tiled_place(thread, stride, V)
+        starts += _row_place(first // 2 if V.halves else first, V)
+        starts += _tiled_place(thread, stride, out_features, V)
         block = start.to(tl.uint32) // F.block_columns
-        starts += block * stride + _tiled_place(register, stride, V)
+        starts += block * stride + _tiled_place(register, stride, out_features, V)
     else:
-        row = weight_row(first + move(thread + register, F.codes.row), out_features, V)
+        row = _weight_row(first, move(thread + register, F.codes.row), out_features, V)
         starts += row.to(tl.int64) * stride + _place_in_row(thread, V)
         starts += tl.multiple_of(start.to(tl.uint32) // V.reading.codes_per_word, F.codes.words)
         starts += _place_in_row(register, V)
@@ -125,18 +142,20 @@ def _repeat(values: tl.tensor, like: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def quantised_step(
-    sums: tl.tensor,
+    both: tl.tuple,
     x: tl.tensor,
     weight: tl.tensor,
     scaling: tl.tuple,
+    fused: tl.tuple,
     sizes: tl.tuple,
     strides: tl.tuple,
     first: tl.tensor,
     start: tl.tensor,
     MASKED: tl.constexpr,
     V: tl.constexpr,
-) -> tl.tensor:
-    """`sums` is [waves, strands of the weight, strands of x]."""
+) -> tl.tuple:
+    """`both` is the sums, as [waves, strands of the weight, strands of x], and x's squares."""
+    sums, squares = both
     F: tl.constexpr = V.reading.fragments
     PIECE: tl.constexpr = V.step // F.pieces
     tokens, out_features, in_features = sizes
@@ -145,7 +164,7 @@ def quantised_step(
         at = start + piece * PIECE
         codes += (_load_codes(weight, strides[1], first, out_features, at, in_features, MASKED, V),)
     index = tl.arange(0, F.per_row.count)[:, None]
-    row = weight_row(first + move(index, F.per_row.row), out_features, V)
+    row = _weight_row(first, move(index, F.per_row.row), out_features, V)
     pair = tl.arange(0, V.reading.codes_per_word // 2)[None, None, :]
     for piece in tl.static_range(F.pieces):
         at = start + piece * PIECE
@@ -156,9 +175,13 @@ def quantised_step(
         weights = decode(words, pairs, _repeat(zeros, words, F.zeros_to_pairs), V)
         weights = _operand(weights, F.to_weights, V)
         inputs = _load_inputs(x, strides[0], tokens, at, in_features, MASKED, V)
+        if V.norm:
+            squares = add_squares(squares, _operand(inputs, F.to_inputs, V), V)
+            norm = _load_inputs(fused[0], 0, 1, at, in_features, MASKED, V)
+            inputs = weighted_word(inputs, norm, V)
         inputs = _operand(inputs, F.to_inputs, V)
         if V.reading.group:
             sums += tl.dot(weights, inputs) * _repeat(scales, sums, F.scales_to_sums)
         else:
             sums = tl.dot(weights, inputs, sums)
-    return sums
+    return sums, squares

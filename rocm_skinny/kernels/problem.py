@@ -16,6 +16,8 @@ MAX_TOKENS = 64
 MAX_PACKED12_TOKENS = 256
 # Positions within a row or a column are 32-bit, and a step may overshoot the end.
 MAX_FEATURES = 2**30
+# What a kernel can do besides, in the order of a label such as "norm+halves". See `Fusion`.
+NEIGHBOURS = "norm", "halves", "gate", "residual"
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,20 @@ class Problem:
     padding: int = 0
     # "dense", "packed12", or the label of a quantised format.
     format: str = DENSE
+    # The label of its neighbours, if it has any.
+    fusion: str = ""
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.out_features, self.in_features
+
+    def fuses(self, neighbour: str) -> bool:
+        return neighbour in self.fusion.split("+")
+
+    @property
+    def outputs(self) -> int:
+        """Of each token."""
+        return self.out_features // 2 if self.fuses("halves") else self.out_features
 
     @property
     def vectorised(self) -> bool:
@@ -61,6 +73,8 @@ class Problem:
     @property
     def most_tokens(self) -> int:
         """The most that a kernel takes with such a weight."""
+        if self.fusion:
+            return SKINNY_TOKENS
         return {DENSE: MAX_TOKENS, PACKED12: MAX_PACKED12_TOKENS}.get(self.format, SKINNY_TOKENS)
 
     @property

@@ -148,8 +148,10 @@ def _rules(tile: Tile, problem: Problem, arch: Architecture) -> Iterator[tuple[s
     limits = {"wave": WAVE_MAX_TOKENS, "matrix": min(MAX_TOKENS, problem.most_tokens)}
     most_tokens = limits.get(tile.body, problem.most_tokens)
     yield "tokens", 0 < tokens <= most_tokens, f"this body takes 1 to {most_tokens} tokens"
+    yield "halves", not (problem.fuses("halves") and tile.rows % 2), "gated halves need even rows"
+    yield "fusion", not (problem.fusion and tile.body == "wide"), "this body takes no neighbours"
     if tile.body == "wave":
-        outputs = tile.rows * tokens
+        outputs = (tile.rows + problem.fuses("norm")) * tokens  # a norm's squares are like a row
         yield "outputs", outputs <= arch.lanes, f"rows x tokens must fit {arch.lanes} lanes"
         yield "layout", not (form and form.layout.tiled), "this body reads only whole rows"
     elif tile.body == "wide":

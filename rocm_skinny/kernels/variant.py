@@ -31,6 +31,7 @@ class Variant:
     step: int
     stages: int
     format: str
+    fusion: str
 
     @property
     def quantised(self) -> bool:
@@ -70,4 +71,5 @@ class Variant:
             step=tile.step(problem, arch) // (4 if problem.format == PACKED12 else 1),
             stages=tile.stages(problem, arch),
             format=problem.format,
+            fusion=problem.fusion,
         )

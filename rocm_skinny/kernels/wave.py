@@ -13,6 +13,7 @@ from rocm_skinny.kernels.dot2 import dot2
 from rocm_skinny.kernels.epilogue import load_bias, load_row_scales, store_output
 from rocm_skinny.kernels.formats import packed12
 from rocm_skinny.kernels.memory import apart, load, load_vector
+from rocm_skinny.kernels.neighbours import inverse_rms, load_neighbours, normed_words, paired_row
 from rocm_skinny.kernels.overlap import wait_for_inputs
 from rocm_skinny.kernels.wave_codes import quantised_step
 
@@ -73,11 +74,29 @@ def _load_quarters_of_x(
     loaded = ()
     for i in tl.static_range(FIRST, min(FIRST + COUNT, V.unroll * V.vectors * PARTS)):
         offset = i % PARTS * length + start
-        for t in tl.static_range(V.token_slots):
+        for t in tl.static_range(len(x_rows)):
             row = x_rows[t] + offset
             loaded += (_load_words(row, length - start, i // PARTS, MASKED, False, V),)
     amd.fence()
     return loaded
+
+
+@triton.jit
+def _products(
+    sums: tl.tuple,
+    weights: tl.tuple,
+    x_words: tl.tuple,
+    TOKEN: tl.constexpr,
+    PART: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tuple:
+    updated = ()
+    for r in tl.static_range(V.rows):
+        total = sums[TOKEN * V.rows + r]
+        for word in tl.static_range(4):
+            total = dot2(weights[r][PART][word], x_words[word], total, V)
+        updated += (total,)
+    return updated
 
 
 @triton.jit
@@ -97,7 +116,7 @@ def _exact_step(
     PLANES: tl.constexpr = packed12.PLANES if V.packed12 else 1
     PARTS: tl.constexpr = packed12.QUARTERS if V.packed12 else 1
     BATCHES_X: tl.constexpr = V.packed12 and V.backend == "hip"
-    BATCH: tl.constexpr = _X_LOADS_IN_FLIGHT // V.token_slots
+    BATCH: tl.constexpr = _X_LOADS_IN_FLIGHT // len(x_rows)
     left = length - start
     loaded = ()
     for piece in tl.static_range(PIECES):
@@ -122,18 +141,20 @@ def _exact_step(
                 batch = _load_quarters_of_x(
                     x_rows, start, length, piece * PARTS + part, BATCH, MASKED, V
                 )
-            updated = ()
-            for t in tl.static_range(V.token_slots):
+            inputs, updated = (), ()
+            for t in tl.static_range(len(x_rows)):
                 if BATCHES_X:
-                    x_words = batch[(piece * PARTS + part) % BATCH * V.token_slots + t]
+                    inputs += (batch[(piece * PARTS + part) % BATCH * len(x_rows) + t],)
                 else:
                     x_row = x_rows[t] + part * length + start
-                    x_words = _load_words(x_row, left, piece, MASKED, False, V)
-                for r in tl.static_range(V.rows):
-                    total = sums[t * V.rows + r]
-                    for word in tl.static_range(4):
-                        total = dot2(weights[r][part][word], x_words[word], total, V)
-                    updated += (total,)
+                    inputs += (_load_words(x_row, left, piece, MASKED, False, V),)
+                if not V.norm:
+                    updated += _products(sums, weights, inputs[t], t, part, V)
+            if V.norm:
+                inputs, squares = normed_words(inputs, sums, V)
+                for t in tl.static_range(V.token_slots):
+                    updated += _products(sums, weights, inputs[t], t, part, V)
+                updated += squares
             sums = updated
             if V.backend == "hip":
                 if (piece * PARTS + part + 1) % BATCH == 0:
@@ -180,6 +201,7 @@ def skinny_wave(
     prefetch_rows: tl.tensor,
     prefetch_bytes: tl.tensor,
     scaling: tl.tuple,
+    fused: tl.tuple,
     V: tl.constexpr,
 ) -> None:
     LANES: tl.constexpr = V.split * V.lanes
@@ -189,21 +211,33 @@ def skinny_wave(
     x_rows, rows, weight_rows, sums = (), (), (), ()
     for t in tl.static_range(V.token_slots):
         x_rows += (x + tl.full(first_row.shape, t, tl.int64) * x_stride,)
+    if V.norm:
+        x_rows += (fused[0] + tl.zeros(first_row.shape, tl.int64),)
     for r in tl.static_range(V.rows):
-        # Rows past the end read the last row again and are not stored.
-        rows += (tl.minimum(first_row + r, out_features - 1),)
+        if V.halves:
+            rows += (paired_row(first_row, r, out_features, V)[0],)
+        else:  # rows past the end read the last row again and are not stored
+            rows += (tl.minimum(first_row + r, out_features - 1),)
         weight_rows += (weight + rows[r].to(tl.int64) * weight_stride,)
-    for _ in tl.static_range(OUTPUTS):
+    for _ in tl.static_range(OUTPUTS + V.token_slots * V.norm):
         sums += (tl.zeros([V.teams * LANES], tl.float32),)
     # Lane i of a team ends up with output i.
     slot = tl.arange(0, V.lanes)[None, :]
     token = slot // V.rows
-    row = (first_team + tl.arange(0, V.teams)[:, None]) * V.rows + slot % V.rows
-    wanted = (slot < OUTPUTS) & (row < out_features)
+    first = (first_team + tl.arange(0, V.teams)[:, None]) * V.rows
+    if V.halves:
+        row, stored = paired_row(first, slot % V.rows, out_features, V)
+        wanted = tl.broadcast_to(slot < OUTPUTS, row.shape)
+        stored &= wanted
+    else:
+        row = first + slot % V.rows
+        wanted = (slot < OUTPUTS) & (row < out_features)
+        stored = wanted
 
     wait_for_inputs(weight, weight_stride, prefetch_rows, prefetch_bytes, scaling, V)
     bias_values = load_bias(bias, token, row, bias_token_stride, bias_row_stride, wanted, V)
     row_scales = load_row_scales(scaling, row, wanted, V)
+    neighbours = load_neighbours(fused, token, row, out_features, stored, V)
     length = packed12.quarter_of(in_features) if V.packed12 else in_features
     for start in range(0, length - V.step + 1, V.step):
         sums = _step(sums, x_rows, weight_rows, scaling, rows, start, length, False, V)
@@ -222,14 +256,20 @@ def skinny_wave(
         total = sums[i]
         if V.packed12:
             wrong, right = packed12.escape_products(
-                escapes[i % V.rows], heads[i % V.rows], x_rows[i // V.rows]
+                escapes[i % V.rows], heads[i % V.rows], x_rows[i // V.rows], fused, V
             )
             total -= wrong
             escaped = tl.where(slot[:, None, :] == i, _sum_lanes(right, V), escaped)
         by_wave = tl.where(slot[:, None, :] == i, _sum_lanes(total, V), by_wave)
+    for i in tl.static_range(OUTPUTS, len(sums)):
+        by_wave = tl.where(slot[:, None, :] == i, _sum_lanes(sums[i], V), by_wave)
     if V.packed12:
         totals, right = tl.split(tl.sum(tl.join(by_wave, escaped), 1))
         totals += right
     else:
-        totals = tl.sum(by_wave, 1) * row_scales
-    store_output(out, totals, bias_values, token, row, out_features, wanted, V)
+        totals = tl.sum(by_wave, 1)
+    if V.norm:
+        place = tl.broadcast_to((OUTPUTS + token) % V.lanes, totals.shape)
+        totals *= inverse_rms(tl.gather(totals, place, 1), in_features, fused)
+    totals *= row_scales
+    store_output(out, totals, bias_values, neighbours, token, row, out_features, stored, V)

@@ -7,6 +7,7 @@ from rocm_skinny.kernels import amd
 from rocm_skinny.kernels.dot2 import dot2
 from rocm_skinny.kernels.formats import decode
 from rocm_skinny.kernels.memory import APART, apart, load_vector
+from rocm_skinny.kernels.neighbours import normed_words
 from rocm_skinny.kernels.scaling import load_scales, load_zeros
 
 # Fewer than in the dense step, to leave registers for the scales and a group's own sums.
@@ -29,6 +30,7 @@ def quantised_step(
     PIECES: tl.constexpr = V.unroll * V.vectors
     LANES: tl.constexpr = V.split * V.lanes
     PAIRS: tl.constexpr = V.reading.codes_per_word // 2
+    OUTPUTS: tl.constexpr = V.token_slots * V.rows
     lane = tl.arange(0, V.teams * LANES) % LANES
     # A run is the eight columns of one load of x.
     runs, codes, scales, zeros = (), (), (), ()
@@ -52,29 +54,32 @@ def quantised_step(
     for piece in tl.static_range(PIECES):
         parts = ()
         for i in tl.static_range(len(sums)):
-            parts += (tl.zeros_like(sums[i]) if V.reading.group else sums[i],)
+            parts += (tl.zeros_like(sums[i]) if V.reading.group and i < OUTPUTS else sums[i],)
         for run in tl.static_range(piece * PAIRS, (piece + 1) * PAIRS):
-            if run * V.token_slots == len(inputs):
+            if run * len(x_rows) == len(inputs):
                 inputs += _load_inputs(x_rows, start, runs, run, MASKED, V)
             weights = ()
             for r in tl.static_range(piece * V.rows, (piece + 1) * V.rows):
                 for i in tl.static_range(4):
                     weights += (_pair(codes[r], run % PAIRS * 4 + APART[i], zeros[r], V),)
-            updated = ()
+            updated, squares = (), ()
+            tokens = inputs[run * len(x_rows) : (run + 1) * len(x_rows)]
+            if V.norm:
+                tokens, squares = normed_words(tokens, parts, V)
             for t in tl.static_range(V.token_slots):
-                x_words = inputs[run * V.token_slots + t]
                 for r in tl.static_range(V.rows):
                     total = parts[t * V.rows + r]
                     for i in tl.static_range(4):
-                        total = dot2(weights[4 * r + i], x_words[i], total, V)
+                        total = dot2(weights[4 * r + i], tokens[t][i], total, V)
                     updated += (total,)
+            updated += squares
             # Or LLVM decodes the whole step first, into twice the registers.
             parts = amd.settle(updated) if V.backend == "hip" else updated
         if V.reading.group:
             updated = ()
-            for i in tl.static_range(len(sums)):
+            for i in tl.static_range(OUTPUTS):
                 updated += (tl.fma(parts[i], scales[piece * V.rows + i % V.rows], sums[i]),)
-            parts = updated
+            parts = updated + parts[OUTPUTS:]
         sums = parts
     return sums
 
@@ -90,9 +95,9 @@ def _load_inputs(
 ) -> tl.tuple:
     """Each token's words, for as many runs from FIRST as may be in flight."""
     inputs = ()
-    for run in tl.static_range(FIRST, min(len(runs), FIRST + _X_LOADS_IN_FLIGHT // V.token_slots)):
+    for run in tl.static_range(FIRST, min(len(runs), FIRST + _X_LOADS_IN_FLIGHT // len(x_rows))):
         vector, inside = runs[run]
-        for t in tl.static_range(V.token_slots):
+        for t in tl.static_range(len(x_rows)):
             inputs += (apart(load_vector(x_rows[t] + start, vector, inside, MASKED, False, V)),)
     if V.backend == "hip":
         amd.fence()  # every load so far is issued before any code is decoded

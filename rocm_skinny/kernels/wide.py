@@ -62,6 +62,7 @@ def skinny_wide(
     prefetch_rows: tl.tensor,
     prefetch_bytes: tl.tensor,
     scaling: tl.tuple,
+    fused: tl.tuple,
     V: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(tokens, V.token_slots)
@@ -88,4 +89,4 @@ def skinny_wide(
     sums = _apply_escapes(sums, x_rows, scaling, read_row, head, V)
     wanted = (token < tokens) & (row < out_features)
     bias_values = load_bias(bias, token, row, bias_token_stride, bias_row_stride, wanted, V)
-    store_output(out, sums, bias_values, token, row, out_features, wanted, V)
+    store_output(out, sums, bias_values, (), token, row, out_features, wanted, V)

@@ -58,7 +58,7 @@ def test_arguments_reach_their_parameters_on_the_operands_device(body, runs):
         **{"x": x, "weight": weight, "bias": bias, "out": out},
         **{"tokens": 3, "out_features": 100, "in_features": 64},
         **{"x_stride": 11, "weight_stride": 12, "bias_token_stride": 13, "bias_row_stride": 14},
-        **{"prefetch_rows": 0, "prefetch_bytes": 0, "scaling": None, "V": None},
+        **{"prefetch_rows": 0, "prefetch_bytes": 0, "scaling": None, "fused": None, "V": None},
     }
 
 

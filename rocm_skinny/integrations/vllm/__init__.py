@@ -13,7 +13,7 @@ def register() -> None:
     """Hook into model loading, or say why not. Safe to call twice."""
     # A misspelt switch or a damaged table stops the start here, before the weights load.
     if settings.enabled():
-        settings.packs()
+        settings.check()
         read_named_table()
     try:
         from rocm_skinny.integrations.vllm import hooks

@@ -17,7 +17,7 @@ from rocm_skinny import __version__, settings
 from rocm_skinny.integrations.vllm import logger
 from rocm_skinny.integrations.vllm.internals import LOADED_LAYERS, STOCK_METHODS, envs, loaders
 from rocm_skinny.integrations.vllm.op import graph_factors
-from rocm_skinny.integrations.vllm.takeover import pack_model, summarise, take_over
+from rocm_skinny.integrations.vllm.takeover import fuse_model, pack_model, summarise, take_over
 
 _in_whole_model = ContextVar("in_whole_model", default=False)
 
@@ -26,7 +26,7 @@ _in_whole_model = ContextVar("in_whole_model", default=False)
 def install() -> None:
     # vLLM hashes these into its compile cache's key, and hands those that are set to Ray workers.
     # Without them it would reuse a graph that was compiled with other layers taken, or none.
-    for name in settings.SWITCH, settings.PACK, settings.CACHE, settings.TABLE:
+    for name in settings.SWITCH, settings.PACK, settings.FUSE, settings.CACHE, settings.TABLE:
         envs.environment_variables[name] = functools.partial(os.environ.get, name)
     envs.environment_variables["ROCM_SKINNY_LAYERS"] = lambda: f"{__version__} {graph_factors()}"
     for method in STOCK_METHODS:
@@ -77,6 +77,7 @@ def _finishing_model(model: nn.Module, *_: Any, **__: Any) -> Iterator[None]:
     if settings.enabled() and settings.packs():
         pack_model(model)
     take_over(model.modules(), whole_model=True)
+    fuse_model(model)
     logger.info("rocm_skinny %s: %s", __version__, summarise(model))
 
 

@@ -1,12 +1,14 @@
 """Every name that the plugin takes from vLLM. The import fails if one has moved."""
 
+import functools
 import inspect
 from types import ModuleType
 
 from torch.distributed import ProcessGroup
 from vllm import __version__ as version
-from vllm import envs
+from vllm import envs, ir
 from vllm.compilation.passes import inductor_pass
+from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.config import CompilationConfig, ModelConfig, get_current_vllm_config_or_none
 from vllm.distributed import get_tp_group, model_parallel_is_initialized
 from vllm.model_executor.layers.linear import (
@@ -30,10 +32,16 @@ __all__ = [
     "OFFLOADED",
     "STOCK_LAYERS",
     "STOCK_METHODS",
+    "InductorPass",
     "LinearBase",
+    "MergedColumnParallelLinear",
     "ParallelLMHead",
+    "QKVParallelLinear",
     "ReplicatedLinear",
+    "RowParallelLinear",
     "VocabParallelEmbedding",
+    "add_rms_norm_operator",
+    "add_to_each_pass_manager",
     "captures_graphs",
     "compiles",
     "compiles_with_inductor",
@@ -45,7 +53,9 @@ __all__ = [
     "loaders",
     "loading",
     "pools_weights",
+    "rms_norm_operator",
     "tensor_parallel_group",
+    "tokens_being_compiled",
     "version",
     "vocabulary_is_read_directly",
 ]
@@ -68,6 +78,9 @@ LOADED_LAYERS = (
 )
 # Set on a weight that looks like a GPU tensor but lives in host memory.
 OFFLOADED = "_vllm_is_uva_offloaded"
+
+rms_norm_operator = ir.ops.rms_norm.torch_op
+add_rms_norm_operator = ir.ops.fused_add_rms_norm.torch_op
 
 
 def loading() -> bool:
@@ -131,6 +144,25 @@ def fewest_tokens_being_compiled() -> int:
     """The start of the range that vLLM is compiling; 1 when it compiles none."""
     context = inductor_pass._pass_context
     return context.compile_range.start if context else 1
+
+
+def tokens_being_compiled() -> range:
+    ends = inductor_pass.get_pass_context().compile_range
+    return range(ends.start, ends.end + 1)
+
+
+def add_to_each_pass_manager(compile_pass: InductorPass) -> None:
+    """After vLLM's own passes. Its config has room for just one more, which is the user's."""
+    from vllm.compilation.passes.pass_manager import PostGradPassManager
+
+    stock = PostGradPassManager.configure
+
+    @functools.wraps(stock)
+    def configure(manager: PostGradPassManager, config: object) -> None:
+        stock(manager, config)
+        manager.add(compile_pass)
+
+    PostGradPassManager.configure = configure
 
 
 def loaders() -> list[ModuleType]:

@@ -21,6 +21,7 @@ from rocm_skinny.calibration.rivals import (
 from rocm_skinny.dispatch.operands import Unsupported, describe
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.integrations.vllm import internals
+from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.launcher import gpu_of
 from rocm_skinny.kernels.packed import Weight
 from rocm_skinny.kernels.problem import Problem
@@ -47,6 +48,15 @@ class Kind:
     def weight_of(self, layer: Any) -> Weight:
         raise NotImplementedError
 
+    def weight_from(self, tensors: list[Tensor]) -> Weight:
+        """From the tensors that the kind's op is handed."""
+        raise NotImplementedError
+
+    def multiply(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        """Through a kernel, or else the stock path."""
+        out = self.router.try_kernel(x, weight, bias)
+        return self.rival.stock(x, weight, bias) if out is None else out
+
     def disagreement(self, weight: Any, tiles: Tiles) -> str | None:
         """How a kernel's result differs from the stock layer's, if it does."""
         return None
@@ -58,15 +68,17 @@ class Kind:
     def problem_at(self, tokens: int, has_bias: bool) -> Problem:
         return dataclasses.replace(self.problem, tokens=tokens, has_bias=has_bias)
 
-    def _choose(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tile | None:
+    def _choose(
+        self, x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion | None
+    ) -> Tile | None:
         """Only what was checked and compiled at load: nothing is raced while serving."""
         try:
-            given, _ = describe(x, weight, bias)
+            given, _ = describe(x, weight, bias, fusion)
         except Unsupported:
             return None
         same = all(
             getattr(given, field) == getattr(self.problem, field)
-            for field in ("weight", "dtype", "vectorised")
+            for field in ("weight", "dtype", "vectorised", "fusion")
         )
         on_gpu = gpu_of(x.device) is not None
         return self.tiles.get((given.tokens, given.has_bias)) if same and on_gpu else None
@@ -102,6 +114,9 @@ class DenseKind(Kind):
 
     def weight_of(self, layer: Any) -> Tensor:
         return layer.weight.data
+
+    def weight_from(self, tensors: list[Tensor]) -> Tensor:
+        return tensors[0].data
 
     def stock(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return type(self.method).apply(self.method, self._stand_in(weight=weight), x, bias)

@@ -19,7 +19,7 @@ from rocm_skinny.integrations.vllm.internals import fewest_tokens_being_compiled
 from rocm_skinny.integrations.vllm.kinds import try_kernel
 
 _library = torch.library.Library("rocm_skinny", "FRAGMENT")
-# Of DenseKind, QuantisedKind and PackedKind.
+# Of the subclasses of Kind.
 kinds: dict[str, Any] = {}
 # By name. A weight's values decide whether it packs, and vLLM's cache key knows nothing of them.
 packed_layers: set[str] = set()
@@ -27,7 +27,11 @@ packed_layers: set[str] = set()
 
 def graph_factors() -> list[object]:
     """What decides how a compiled graph looks: the kinds taken, and up to how many tokens."""
-    taken = sorted((name, kind.router.most_tokens) for name, kind in kinds.items() if kind.tiles)
+    taken = sorted(
+        (name, sorted(kind.tiles) if kind.problem.fusion else kind.router.most_tokens)
+        for name, kind in kinds.items()
+        if kind.tiles
+    )
     return [*taken, *sorted(packed_layers)]
 
 

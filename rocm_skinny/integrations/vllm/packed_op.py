@@ -34,6 +34,9 @@ class PackedKind(Kind):
     def weight_of(self, layer: Any) -> PackedWeight:
         return layer.weight.store.weight
 
+    def weight_from(self, tensors: list[Tensor]) -> PackedWeight:
+        return as_packed12(*tensors)
+
 
 def apply(name: str, method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
     """With `name` and `method` bound, this replaces the method's `apply`."""

@@ -50,8 +50,12 @@ class QuantisedKind(Kind):
         )
 
     def weight_of(self, layer: Any) -> PackedWeight:
+        return self.weight_from([getattr(layer, name) for name in self.attributes])
+
+    def weight_from(self, tensors: list[Tensor]) -> PackedWeight:
+        layer = self.stand_in(tensors)
         weight = self._read(layer)
-        self._layers[weight] = self.stand_in([getattr(layer, name) for name in self.attributes])
+        self._layers[weight] = layer
         return weight
 
     def _read(self, layer: Any) -> PackedWeight:

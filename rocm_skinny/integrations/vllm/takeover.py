@@ -11,7 +11,15 @@ from torch import nn
 from rocm_skinny import settings
 from rocm_skinny.dispatch.operands import Unsupported, describe
 from rocm_skinny.dispatch.plan import refusal
-from rocm_skinny.integrations.vllm import internals, logger, op, packed_op, packing, quantised_op
+from rocm_skinny.integrations.vllm import (
+    fusing,
+    internals,
+    logger,
+    op,
+    packed_op,
+    packing,
+    quantised_op,
+)
 from rocm_skinny.integrations.vllm.internals import current_platform, envs
 from rocm_skinny.integrations.vllm.kinds import DenseKind, Kind
 from rocm_skinny.integrations.vllm.packed_op import PackedKind
@@ -46,6 +54,17 @@ def pack_model(model: nn.Module) -> None:
             vars(layer).pop(_KIND, None)
         packing.unpack_layers(failed, reason)
     op.packed_layers.update(name for name, x in model.named_modules() if packing.is_packed(x))
+
+
+def fuse_model(model: nn.Module) -> None:
+    """Call after `take_over`."""
+    if engine_reason() or not internals.loading():
+        return
+    members: dict[str, list[Any]] = {}
+    for layer in model.modules():
+        if isinstance(layer, internals.LinearBase) and getattr(layer, _LEFT, "") is None:
+            members.setdefault(getattr(layer, _KIND), []).append(layer)
+    fusing.fuse(members)
 
 
 def take_over(modules: Iterable[nn.Module], whole_model: bool = False) -> None:

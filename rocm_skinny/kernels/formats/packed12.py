@@ -19,6 +19,7 @@ import triton.language as tl
 
 from rocm_skinny.kernels.dot2 import widen
 from rocm_skinny.kernels.format import FOURTH_BITS, OWN_BITS
+from rocm_skinny.kernels.neighbours import weighted
 
 PLANES, QUARTERS = tl.constexpr(3), tl.constexpr(4)
 # The escapes of a row that a matrix-core body has in flight.
@@ -115,14 +116,19 @@ def stand_in_of(escape: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def escape_products(escape: tl.tensor, head: tl.tensor, x_row: tl.tensor) -> tl.tuple:
+def escape_products(
+    escape: tl.tensor, head: tl.tensor, x_row: tl.tensor, fused: tl.tuple, V: tl.constexpr
+) -> tl.tuple:
     """What the stand-in has added to a sum, and what the weight should have.
 
     Take the first away before adding the second, which it may dwarf. An infinite x needs nothing
     taken away, since the stand-in has given it the right sign.
     """
     column = escape & 0xFFFF
-    value = tl.load(x_row + (column - 1), column != 0, 0).to(tl.float32)
+    value = tl.load(x_row + (column - 1), column != 0, 0)
+    if V.norm:
+        value = weighted(value, tl.load(fused[0] + (column - 1), column != 0, 0), V, PAIRED=False)
+    value = value.to(tl.float32)
     finite = tl.where(tl.abs(value) < float("inf"), value, 0.0)
     return widen(stand_in_of(escape, head), "bfloat16")[1] * finite, widen(escape, "bfloat16")[
         1
@@ -131,7 +137,12 @@ def escape_products(escape: tl.tensor, head: tl.tensor, x_row: tl.tensor) -> tl.
 
 @triton.jit
 def apply_escapes(
-    totals: tl.tensor, x_rows: tl.tensor, scaling: tl.tuple, row: tl.tensor
+    totals: tl.tensor,
+    x_rows: tl.tensor,
+    scaling: tl.tuple,
+    row: tl.tensor,
+    fused: tl.tuple,
+    V: tl.constexpr,
 ) -> tl.tensor:
     """`x_rows` and `row` run along the two axes of `totals`."""
     head = load_head(scaling, row)
@@ -142,7 +153,7 @@ def apply_escapes(
         for slot in tl.static_range(_BATCH):
             escapes += (load_escape(scaling, row, done + slot),)
         for slot in tl.static_range(_BATCH):
-            wrong, right = escape_products(escapes[slot], head, x_rows)
+            wrong, right = escape_products(escapes[slot], head, x_rows, fused, V)
             totals = totals - wrong + right
         done += _BATCH
     return totals

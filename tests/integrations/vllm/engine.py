@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -51,6 +52,7 @@ class Probe:
         return {
             "from_python": self.calls.call_count,
             "kernels": len(self.kernels) if ON_GPU else self.calls.call_count,
+            "fused": Counter(call.args[0].problem.fusion for call in self.calls.call_args_list),
             "fallbacks": self.fallbacks.call_count + self.quantised_fallbacks.call_count,
             "builds": self.builds.call_count,
             "allocated": torch.cuda.memory_allocated() if ON_GPU else 0,

@@ -1,0 +1,171 @@
+"""Run a transformers decoder block with its norms, gate and adds inside the matmuls.
+
+The attention's own forward still runs, on a stand-in whose projections do the fusing. Whatever
+could tell the difference, such as a hook or an adapter, gets the block's own forward.
+"""
+
+import functools
+import inspect
+import sys
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rocm_skinny.dispatch.route import KERNEL_DTYPES
+from rocm_skinny.functional import fused_linear, has_kernels
+from rocm_skinny.kernels.fusion import Fusion
+from rocm_skinny.kernels.problem import SKINNY_TOKENS
+from rocm_skinny.layers import calibrate_layers
+from rocm_skinny.torch_internals import any_autocast, any_global_hooks, children, is_observed
+
+# Others look alike and are not: Gemma's norm adds 1 to its weight, and Granite scales its residual.
+_FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3"
+# The second wraps some forwards, so that hub kernels can stand in for their functions.
+_OWN_PACKAGES = "transformers.", "kernels."
+_NORMS = "input_layernorm", "post_attention_layernorm"
+_HEAD_NORMS = "q_norm", "k_norm"
+# Each projection's neighbours.
+_ATTENTION = {"q_proj": "norm", "k_proj": "norm", "v_proj": "norm", "o_proj": "residual"}
+_MLP = {"gate_proj": "norm", "up_proj": "norm+gate", "down_proj": "residual"}
+
+
+def fuse_blocks(model: nn.Module, linear_forwards: tuple[Any, ...]) -> list[str]:
+    """The names of the blocks that now fuse. `linear_forwards` are those of plain linear layers."""
+    fused: dict[str, Any] = {}
+    for name, block in model.named_modules():
+        original: Any = type(block)
+        if _stock_forwards(original):
+            block.__class__ = _fused_class(original, linear_forwards)
+        if isinstance(block, FusedBlock) and block.is_unchanged():
+            fused[name] = block
+    pairs = [pair for block in fused.values() for pair in _projections(block)]
+    # Without the norm first, since that is what a norm's race falls back to.
+    bare = [(layer, label.removeprefix("norm+")) for layer, label in pairs if label != "norm"]
+    for stage in filter(None, [bare, [pair for pair in pairs if "norm" in pair[1]]]):
+        calibrate_layers(*zip(*stage, strict=True))
+    return list(fused)
+
+
+def unfuse_blocks(model: nn.Module) -> None:
+    for block in model.modules():
+        if isinstance(block, FusedBlock):
+            ours, block.__class__ = type(block).forward, type(block).__bases__[1]
+            # Libraries that wrap a forward keep the bound method that they found.
+            for name, value in list(vars(block).items()):
+                if isinstance(value, MethodType) and value.__func__ is ours:
+                    setattr(block, name, MethodType(type(block).forward, block))
+
+
+@functools.cache
+def _fused_class(original: type, linear_forwards: tuple[Any, ...]) -> Any:
+    def reduce(block: nn.Module, protocol: int) -> tuple[Any, ...]:
+        # Pickle cannot find a class that was made at run time by its name.
+        return _blank_block, (original, linear_forwards), block.__getstate__()
+
+    members = {"_stock_forwards": _stock_forwards(original), "_linear_forwards": linear_forwards}
+    return type(original.__name__, (FusedBlock, original), {**members, "__reduce_ex__": reduce})
+
+
+def _blank_block(original: type, linear_forwards: tuple[Any, ...]) -> nn.Module:
+    return object.__new__(_fused_class(original, linear_forwards))
+
+
+def _stock_forwards(block: Any) -> tuple[Any, ...] | None:
+    """Those of its family's norm, attention and MLP, if the class is a block that we know."""
+    family = block.__name__.removesuffix("DecoderLayer")
+    home = f"transformers.models.{family.lower()}.modeling_{family.lower()}"
+    if family not in _FAMILIES or block.__module__ != home or issubclass(block, FusedBlock):
+        return None
+    parts = [getattr(sys.modules[home], family + part) for part in ("RMSNorm", "Attention", "MLP")]
+    forwards = [kind.forward for kind in (*parts, block)]
+    # A release that has changed these, or a library that has replaced them, is left alone.
+    names = [set(inspect.unwrap(forward).__code__.co_names) for forward in forwards[2:]]
+    known = names == [{*_MLP, "act_fn"}, {*_NORMS, "self_attn", "mlp"}]
+    ours = all(f.__globals__["__name__"].startswith(_OWN_PACKAGES) for f in forwards)
+    returns_a_tensor = forwards[-1].__annotations__.get("return") is Tensor
+    return tuple(forwards[:3]) if known and ours and returns_a_tensor else None
+
+
+def _projections(block: Any) -> list[tuple[nn.Module, str]]:
+    """Each with the label of its neighbours."""
+    parts = (block.self_attn, _ATTENTION), (block.mlp, _MLP)
+    return [
+        (getattr(part, name), label) for part, labels in parts for name, label in labels.items()
+    ]
+
+
+class FusedBlock(nn.Module):
+    """Comes before a block's own class, with that class's `_stock_forwards`."""
+
+    _stock_forwards: tuple[Any, ...]
+    # Those that compute a plain linear layer.
+    _linear_forwards: tuple[Any, ...]
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args or not (_is_skinny(hidden_states) and self.is_unchanged()):
+            return super().forward(hidden_states, *args, **kwargs)
+        parts = children(self)
+        attention, mlp = parts["self_attn"], children(parts["mlp"])
+        first, second = (
+            Fusion(parts[name].weight, parts[name].variance_epsilon) for name in _NORMS
+        )
+        stand_in = _Attention(attention, first, Fusion(residual=hidden_states))
+        kwargs = {"attention_mask": None, **kwargs}
+        x, _ = type(attention).forward(stand_in, hidden_states=hidden_states, **kwargs)
+        gate = _project(mlp["gate_proj"], second, x)
+        opened = _project(mlp["up_proj"], Fusion(second.norm, second.eps, gate=gate), x)
+        return _project(mlp["down_proj"], Fusion(residual=x), opened)
+
+    def is_unchanged(self) -> bool:
+        """Checked on each call, since hooks and adapters come and go."""
+        parts, (norm, attention, mlp) = children(self), self._stock_forwards
+        if not (_runs(parts["self_attn"], (attention,)) and _runs(parts["mlp"], (mlp,))):
+            return False
+        inner = {**children(parts["self_attn"]), **children(parts["mlp"])}
+        activation = inner.get("act_fn")
+        return (
+            type(activation).__name__ in ("SiLU", "SiLUActivation")
+            and not is_observed(activation)
+            and all(_runs(parts[name], (norm,)) for name in _NORMS)
+            and all(_runs(inner[name], (norm,)) for name in _HEAD_NORMS if name in inner)
+            and all(_runs(inner[name], self._linear_forwards) for name in (*_ATTENTION, *_MLP))
+        )
+
+
+class _Attention:
+    def __init__(self, attention: nn.Module, norm: Fusion, residual: Fusion) -> None:
+        self._attention, parts = attention, children(attention)
+        self.q_proj = functools.partial(_project, parts["q_proj"], norm)
+        self.k_proj = functools.partial(_project, parts["k_proj"], norm)
+        self.v_proj = functools.partial(_project, parts["v_proj"], norm)
+        self.o_proj = functools.partial(_project, parts["o_proj"], residual)
+        if "q_norm" in parts:  # one kernel each, where their own forward launches seven
+            self.q_norm = functools.partial(_normalise, parts["q_norm"])
+            self.k_norm = functools.partial(_normalise, parts["k_norm"])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._attention, name)
+
+
+def _project(layer: Any, fusion: Fusion, x: Tensor) -> Tensor:
+    return fused_linear(x, layer.weight, layer.bias, fusion)
+
+
+def _normalise(norm: Any, x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+
+
+def _runs(module: nn.Module, forwards: tuple[Any, ...]) -> bool:
+    return type(module).forward in forwards and not is_observed(module)
+
+
+def _is_skinny(x: Tensor) -> bool:
+    return (
+        not (torch.is_grad_enabled() or any_autocast() or any_global_hooks())
+        and x.dtype in KERNEL_DTYPES
+        and x.numel() <= SKINNY_TOKENS * x.shape[-1]
+        and has_kernels(x.device)
+    )

@@ -1,0 +1,108 @@
+"""The compile pass that moves a matmul's neighbours into our op, where that has won its race.
+
+It sees only operators, so an all-reduce or an adapter in between simply breaks a pattern.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from rocm_skinny import __version__
+from rocm_skinny.integrations.vllm import fused_op, internals, logger, op, patterns
+from rocm_skinny.integrations.vllm.patterns import aten, value
+from rocm_skinny.kernels.fusion import Fusion
+
+# Each takes x, the weight's tensors, the bias and the kind's name.
+_MATMULS = {
+    f"rocm_skinny.{name}.default"
+    for name in ("vllm_choose", "vllm_choose_quantised", "vllm_packed")
+}
+
+
+class FusionPass(internals.InductorPass):
+    def uuid(self) -> str:
+        return self.hash_dict({"rocm_skinny": __version__, "kinds": op.graph_factors()})
+
+    def __call__(self, graph: Graph) -> None:
+        fused = 0
+        for matmul in [node for node in graph.nodes if str(node.target) in _MATMULS]:
+            if _wins(matmul, "residual"):
+                _split_add_from_norm(matmul)
+        for matmul in [node for node in graph.nodes if str(node.target) in _MATMULS]:
+            fused += _fuse(matmul)
+        graph.eliminate_dead_code()
+        logger.debug("rocm_skinny fused the neighbours of %d matmuls", fused)
+
+
+def _wins(matmul: Node, label: str) -> bool:
+    """At every token count being compiled. A norm, which falls back cheaply, at the first."""
+    *_, bias, name = matmul.args
+    kind = op.kinds.get(fused_op.name_of(str(name), label))
+    counts = internals.tokens_being_compiled()
+    if kind is None or counts[-1] > kind.problem.most_tokens:
+        return False
+    return all(
+        (n, bias is not None) in kind.tiles for n in counts[: 1 if "norm" in label else None]
+    )
+
+
+def _fuse(matmul: Node) -> bool:
+    x, *stored, bias, name = matmul.args
+    last, fusion = matmul, Fusion()
+    if (product := patterns.gate_after(matmul)) and _wins(matmul, "halves"):
+        last, fusion = product, Fusion(halves=True)
+    elif (added := patterns.add_after(matmul)) and _wins(matmul, "residual"):
+        last, fusion = added[0], Fusion(residual=added[1])  # type: ignore[arg-type]
+    if norm := patterns.norm_before(matmul):
+        normed = fusion._replace(norm=norm.weight, eps=norm.eps)  # type: ignore[arg-type]
+        if _wins(matmul, normed.label):
+            x, fusion = norm.x, normed
+    sizes = [size if isinstance(size, int) else -1 for size in value(last).shape]
+    if not fusion.label or sizes.count(-1) > 1:
+        return False
+    tensors = stored[0] if isinstance(stored[0], list) else stored
+    with matmul.graph.inserting_before(last.next):
+        if fusion.residual is not None:
+            fusion = fusion._replace(residual=_rows(fusion.residual))
+        out = _call(
+            torch.ops.rocm_skinny.vllm_fused.default, _rows(x), tensors, bias, name, *fusion
+        )
+        last.replace_all_uses_with(_call(aten.reshape.default, out, sizes))
+    return True
+
+
+def _split_add_from_norm(matmul: Node) -> None:
+    """vLLM's own models add the residual inside the next norm. Here the two part ways."""
+    out = patterns.last_reshape(matmul)
+    both: Any = next(iter(out.users)) if len(out.users) == 1 else None
+    if both is None or both.target is not internals.add_rms_norm_operator or both.kwargs:
+        return
+    first, second, *norm = both.args
+    if first is second or not patterns.alike(first, second):
+        return
+    if any(user.target is not operator.getitem for user in both.users):
+        return
+    with matmul.graph.inserting_before(both):
+        total = _call(aten.add.Tensor, first, second)
+        results = _call(internals.rms_norm_operator, total, *norm), total
+    for user in list(both.users):
+        user.replace_all_uses_with(results[user.args[1]])
+        matmul.graph.erase_node(user)
+    matmul.graph.erase_node(both)
+
+
+def _rows(node: Any) -> Any:
+    return _call(aten.reshape.default, node, [-1, value(node).shape[-1]])
+
+
+def _call(target: Any, *args: Any) -> Node:
+    """A new node with its fake result, which later passes and Inductor need."""
+    node = args[0].graph.call_function(target, args)
+    with value(args[0]).fake_mode:
+        result: Tensor = target(*map_arg(args, value))
+    node.meta["val"] = result
+    return node

@@ -1,0 +1,71 @@
+"""The neighbours that a call of `linear` may take along, and the sequence that they stand for.
+
+In order: RMSNorm of x, the matmul, the bias, the SiLU gate, the residual. `Reference` has the
+kernels' result: they round x times the norm's weight, and then only the output.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from rocm_skinny.kernels.problem import NEIGHBOURS
+
+# Its fields, as the arguments of a torch op.
+FUSION_SCHEMA = "Tensor? norm, float eps, bool halves, Tensor? gate, Tensor? residual"
+
+
+class Fusion(NamedTuple):
+    norm: Tensor | None = None
+    eps: float = 0.0
+    # The first half of the matmul's outputs gates the second.
+    halves: bool = False
+    gate: Tensor | None = None
+    residual: Tensor | None = None
+
+    @property
+    def label(self) -> str:
+        """As in "norm+halves"."""
+        present = (
+            self.norm is not None,
+            self.halves,
+            self.gate is not None,
+            self.residual is not None,
+        )
+        return "+".join(name for name, there in zip(NEIGHBOURS, present, strict=True) if there)
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.norm, self.gate, self.residual
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Fusion":
+        norm, gate, residual = (None if t is None else change(t) for t in self.tensors)
+        return Fusion(norm, self.eps, self.halves, gate, residual)
+
+
+# Takes x, a weight, a bias, and a fusion or None.
+Linear = Callable[[Tensor, Any, Tensor | None, Fusion | None], Tensor]
+
+
+def unfused(linear: Linear, x: Tensor, weight: Any, bias: Tensor | None, fusion: Fusion) -> Tensor:
+    """One step back from the whole fusion: the norm on its own, or else the epilogues on theirs.
+
+    The norm costs a kernel more at each further token, while the epilogues cost it next to nothing.
+    """
+    if fusion.norm is None:
+        return epilogues(linear(x, weight, bias, None), fusion)
+    rest = Fusion(None, 0.0, *fusion[2:])
+    normed = F.rms_norm(x, x.shape[-1:], fusion.norm, fusion.eps)
+    return linear(normed, weight, bias, rest if rest.label else None)
+
+
+def epilogues(out: Tensor, fusion: Fusion) -> Tensor:
+    if fusion.halves:
+        if out.shape[-1] % 2:
+            raise ValueError(f"gate=True needs an even out_features, not {out.shape[-1]}")
+        gate, up = out.chunk(2, -1)
+        out = F.silu(gate) * up
+    if fusion.gate is not None:
+        out = F.silu(fusion.gate) * out
+    return out if fusion.residual is None else fusion.residual + out

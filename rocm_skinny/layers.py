@@ -1,0 +1,41 @@
+"""Calibrate `nn.Linear` layers together, so that their tiles compile in parallel."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from rocm_skinny.calibration.calibrate import Layer, calibrate, load_problems, stock_won
+from rocm_skinny.calibration.rivals import torch_rival_to_race
+from rocm_skinny.functional import raceable_problem, rival_of, router
+from rocm_skinny.kernels.packed import Weight
+from rocm_skinny.kernels.problem import Problem
+from rocm_skinny.packed_parameter import held
+
+
+def calibrate_layers(layers: Sequence[nn.Linear], labels: Iterable[str] | None = None) -> set[int]:
+    """Race those that are on a GPU, each with the neighbours that its label names.
+
+    Returns the ids of those that stock won outright.
+    """
+    alike: dict[tuple[Problem, torch.device], dict[int, Weight]] = {}
+    with torch.no_grad():
+        for layer, label in zip(layers, labels or [""] * len(layers), strict=True):
+            weight = held(layer.weight)
+            if problem := raceable_problem(weight, layer.bias):
+                own = weight.detach() if isinstance(weight, Tensor) else weight
+                alike.setdefault((replace(problem, fusion=label), weight.device), {})[id(layer)] = (
+                    own
+                )
+    if not alike:
+        return set()
+    modes = torch_rival_to_race().modes
+    groups = [
+        Layer(list(same.values()), load_problems(problem, device), rival_of(problem, modes))
+        for (problem, device), same in alike.items()
+    ]
+    calibrate(groups)
+    router.forget()
+    pairs = zip(groups, alike.values(), strict=True)
+    return {layer for group, same in pairs if stock_won(group) for layer in same}

@@ -1,0 +1,136 @@
+"""The keyword arguments of `linear` and `explain`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from rocm_skinny import explain, linear, pack
+from rocm_skinny.calibration import calibrate
+from rocm_skinny.dispatch.rules import rule_tile
+from tests.kernels.test_fused import fusion_of
+from tests.support import assert_right, kernels_run, randn
+
+
+def keywords(fusion):
+    gate = fusion.halves if fusion.gate is None else fusion.gate
+    return {
+        "norm_weight": fusion.norm,
+        "norm_eps": fusion.eps,
+        "gate": gate,
+        "residual": fusion.residual,
+    }
+
+
+def stock_sequence(x, weight, bias, fusion):
+    gate, up = F.linear(F.rms_norm(x, x.shape[-1:], fusion.norm, fusion.eps), weight, bias).chunk(
+        2, -1
+    )
+    return fusion.residual + F.silu(gate) * up
+
+
+@pytest.mark.parametrize("form", ["dense", "packed12", "int4", "fp8"])
+@pytest.mark.parametrize("label", ["norm+halves+residual", "gate"])
+def test_one_kernel_takes_them_all(form, label, launches):
+    x, weight, bias = randn(2, 1, 128), randn(12, 128) / 8, randn(12)
+    weight, fusion = weight if form == "dense" else pack(weight, form), fusion_of(label, x, 12)
+    assert_right(linear(x, weight, bias, **keywords(fusion)), x, weight, bias, fusion)
+    (launch,) = launches
+    assert launch.problem.fusion == label
+    assert explain(x, weight, bias, **keywords(fusion)).tile == launch.tile
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype"), [(65, torch.bfloat16), (0, torch.bfloat16), (2, torch.float32)]
+)
+def test_other_calls_run_the_stock_sequence(tokens, dtype, launches):
+    x, weight, bias = (
+        randn(tokens, 64, dtype=dtype),
+        randn(8, 64, dtype=dtype),
+        randn(8, dtype=dtype),
+    )
+    fusion = fusion_of("norm+halves+residual", x, 8)
+    assert torch.equal(
+        linear(x, weight, bias, **keywords(fusion)), stock_sequence(x, weight, bias, fusion)
+    )
+    assert explain(x, weight, bias, **keywords(fusion)).kernel == "stock"
+    assert not launches
+
+
+def test_a_large_float16_x_is_normed_before_it_meets_the_weight(launches):
+    x, norm = randn(1, 64).sign().half() * 60000, randn(64).sign().half() * 3
+    weight, residual = randn(8, 64).half(), randn(1, 8).half()
+    out = linear(x, weight, norm_weight=norm, residual=residual)
+    torch.testing.assert_close(
+        out, F.linear(x.sign() * norm, weight) + residual, atol=0.1, rtol=0.01
+    )
+    assert [launch.problem.fusion for launch in launches] == ["residual"]
+
+
+def test_a_residual_that_broadcasts_or_promotes_is_added_by_torch(launches):
+    x, weight = randn(2, 64), randn(8, 64)
+    for residual in randn(8), randn(8, 2).T, randn(2, 8, dtype=torch.float32):
+        assert torch.equal(linear(x, weight, residual=residual), residual + linear(x, weight))
+    assert not any(launch.problem.fusion for launch in launches)
+
+
+def test_gradients_reach_a_neighbours_operand():
+    x, weight, norm = randn(2, 64), randn(8, 64), randn(64).requires_grad_()
+    linear(x, weight, norm_weight=norm).sum().backward()
+    assert norm.grad.abs().sum() > 0
+
+
+def test_bad_arguments():
+    x, weight = randn(2, 64), randn(7, 64)
+    with pytest.raises(ValueError, match="even out_features"):
+        linear(x, weight, gate=True)
+    with pytest.raises(TypeError, match="gate must be"):
+        linear(x, weight, gate="gelu")
+    with pytest.raises(RuntimeError):
+        linear(x, weight, norm_weight=randn(32))
+
+
+def test_compiled_with_a_dynamic_token_count(launches):
+    weight, bias = randn(8, 64) / 8, randn(8)
+    torch.compiler.reset()
+    compiled = torch.compile(linear, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in 2, 3, 70:
+        x = randn(tokens, 64)
+        fusion = fusion_of("norm+halves+residual", x, 8)
+        out, expected = (
+            compiled(x, weight, bias, **keywords(fusion)),
+            stock_sequence(x, weight, bias, fusion),
+        )
+        torch.testing.assert_close(out, expected, atol=0.1, rtol=0.03)
+    assert [launch.problem.fusion for launch in launches] == ["norm+halves+residual"] * 2
+
+
+def test_a_norm_that_loses_its_race_runs_on_its_own(clock, restart, monkeypatch, launches):
+    monkeypatch.setattr(calibrate, "few_tiles", lambda p, base: [rule_tile(p, base.gpu)])
+    clock.ours = lambda launch, _: {"": 5, "halves": 4, "norm+halves": 6}[launch.problem.fusion]
+    x, weight, options = randn(2, 64), randn(8, 64), {"norm_weight": randn(64), "gate": True}
+    for _ in "raced", "remembered":
+        linear(x, weight, **options)
+        assert launches[-1].problem.fusion == "halves"
+        assert "no clear win" in explain(x, weight, **options).reason
+        restart()
+
+
+@pytest.mark.gpu
+def test_a_chain_in_a_graph_waits_for_each_result():
+    weights, norm, start = randn(12, 1024, 1024) / 32, randn(1024), randn(1, 1024)
+
+    def chain(pause):
+        x = start
+        for weight in weights:
+            x = linear(x, weight, norm_weight=norm, gate=x, residual=x)
+            pause()
+        return x
+
+    chain(lambda: None)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = chain(lambda: None)
+    start.normal_()
+    with kernels_run() as names:
+        graph.replay()
+    assert len(names) == len(weights)
+    assert torch.equal(out, chain(torch.cuda.synchronize))
