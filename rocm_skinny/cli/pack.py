@@ -20,7 +20,7 @@ def pack(
         files = weight_files(model)
         import torch
 
-        from rocm_skinny.tuning.packability import Tally, tally_checkpoint
+        from rocm_skinny.tuning.packability import Tally, tally_checkpoint, tensor_bytes
 
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with failing_on(torch.OutOfMemoryError):
@@ -46,4 +46,7 @@ def pack(
             typer.echo(f"{count} of {kind} stay dense: {reason}")
     if packed := total.layers - total.reasons.total():
         typer.echo(f"{packed} of {total.layers} weights pack, and each unpacks to the same bits.")
+    others = (sum(map(tensor_bytes, files)) - total.dense_bytes) / 2**20
+    typer.echo(f"Left out: {others:.1f} MiB of other tensors, such as experts, vision, embeddings.")
+    typer.echo("A head that is tied to the embedding is in the table, but `patch` leaves it dense.")
     typer.echo("The last two columns are projected gains over the dense kernels, at one token.")

@@ -56,9 +56,15 @@ def tally_checkpoint(files: list[Path], device: torch.device) -> dict[str, Tally
         raise FileError(files[0].parent, "it has no unquantised linear layers")
     kinds: dict[str, Tally] = {}
     for name, weight in tqdm(_read(files, names), total=len(names), leave=False, disable=None):
-        kind = "{} {}x{}".format(name.split(".")[-2], *weight.shape)
+        kind = "{} {}x{}".format(name.removesuffix(".weight").rpartition(".")[2], *weight.shape)
         kinds.setdefault(kind, Tally()).add(_tally(name, weight.to(device)))
     return kinds
+
+
+def tensor_bytes(path: Path) -> int:
+    """Of a sound safetensors file, where they are all that follows the header."""
+    with path.open("rb") as file:
+        return path.stat().st_size - 8 - int.from_bytes(file.read(8), "little")
 
 
 def _read(files: list[Path], names: set[str]) -> Iterator[tuple[str, Tensor]]:

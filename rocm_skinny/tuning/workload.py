@@ -93,7 +93,7 @@ def model_workloads(
 def linear_weights(tensors: Tensors) -> set[str]:
     """The names of the blocks' weights and of the head's."""
     layers, head = _linear_layers(tensors)
-    return {f"{path}.weight" for path in [*layers, *head]} if layers else set()
+    return {f"{path}.weight".removeprefix(".") for path in [*layers, *head] if layers}
 
 
 def _linear_layers(tensors: Tensors) -> tuple[dict[str, Matmul], dict[str, Matmul]]:

@@ -36,6 +36,16 @@ def test_it_says_why_layers_stay_dense(tmp_path):
     assert re.search(r"all +1 .*100.0%.* 1.00x +1.00x", output)
 
 
+def test_a_lone_weight_and_what_is_left_out(tmp_path):
+    weight, expert = torch.ones(4, 64).bfloat16(), torch.ones(1024, 1024).bfloat16()
+    for others, size in ({}, "0.0"), ({"a.experts.0.fc.weight": expert}, "2.0"):
+        save_file({"weight": weight, **others}, tmp_path / "m.safetensors")
+        output = invoke("pack", tmp_path / "m.safetensors").output
+        assert "weight 4x64" in output
+        assert f"Left out: {size} MiB" in output
+        assert "`patch` leaves it dense" in output
+
+
 def test_a_lost_bit_fails_the_command(folder, monkeypatch):
     unpack = PackedWeight.unpack
     monkeypatch.setattr(PackedWeight, "unpack", lambda weight: -unpack(weight))
