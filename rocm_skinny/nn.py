@@ -1,11 +1,9 @@
 """`SkinnyLinear`, and patching a model's `nn.Linear` layers in place.
 
 Patching changes a layer's class and nothing else, so its parameters, ties and hooks stay as is.
-Packing also swaps its weight for one that stands in for it.
+Packing also turns its weight into a stand-in for the dense one.
 """
 
-import contextlib
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import MethodType
@@ -17,12 +15,18 @@ from torch.nn.utils import parametrize
 
 from rocm_skinny.calibration.calibrate import STOCK_WON, Layer, calibrate, load_problems, stock_won
 from rocm_skinny.calibration.rivals import torch_rival, torch_rival_to_race
-from rocm_skinny.dispatch.route import PLAIN_TENSORS
-from rocm_skinny.functional import explain, linear, raceable_problem, router
-from rocm_skinny.kernels.format import StaysDense
+from rocm_skinny.functional import linear, raceable_problem, router
 from rocm_skinny.kernels.packed import Weight
 from rocm_skinny.kernels.problem import Problem
-from rocm_skinny.packed_parameter import PackedTensor, held, pack_parameter, unpack_parameter
+from rocm_skinny.packed_layers import (
+    dense_during,
+    is_packed,
+    pack_weights,
+    unpack_weights,
+    unpack_without_kernel,
+)
+from rocm_skinny.packed_parameter import held
+from rocm_skinny.packed_state import mirror_packed_entries
 
 
 class SkinnyLinear(nn.Linear):
@@ -36,17 +40,12 @@ class SkinnyLinear(nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`.to()` and its like move the dense weight, which is then packed again if it can be."""
-        was_packed = _is_packed(self) and _changes(fn, self.weight) and _unpack(self)
-        super()._apply(fn, recurse)
-        if was_packed:
-            with contextlib.suppress(StaysDense):
-                self.weight = pack_parameter(self.weight)
-        return self
+        with dense_during(fn, self):
+            return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if isinstance(weight := destination.get(prefix + "weight"), PackedTensor) and not keep_vars:
-            destination[prefix + "weight"] = weight.store.read()
+        mirror_packed_entries(self, destination, prefix)
 
 
 @dataclass
@@ -90,7 +89,7 @@ def patch(model: nn.Module, pack: bool = False) -> PatchReport:
             continue
         _take(layer)
         report.taken.append(name)
-        report.packed += [name] * _is_packed(layer)
+        report.packed += [name] * is_packed(layer)
     return report
 
 
@@ -99,9 +98,8 @@ def unpatch(model: nn.Module) -> None:
     originals: dict[type, type] = {
         patched: original for original, patched in _patched_classes.items()
     }
+    unpack_weights(model)
     for layer in model.modules():
-        if isinstance(layer, SkinnyLinear):
-            _unpack(layer)
         # Libraries that wrap a forward, such as accelerate, keep the bound method that they found.
         for name, value in list(vars(layer).items()):
             if isinstance(value, MethodType) and value.__func__ is SkinnyLinear.forward:
@@ -119,57 +117,15 @@ def _take(layer: nn.Linear) -> None:
         layer.__class__ = _patched_class(type(layer))
 
 
-def _is_packed(layer: nn.Linear) -> bool:
-    return isinstance(layer._parameters.get("weight"), PackedTensor)
-
-
 def _pack(layers: dict[str, nn.Linear], model: nn.Module) -> dict[str, str]:
     """Returns why the others stay dense."""
-    users = Counter(
-        _memory_of(tensor)
-        for module in model.modules()
-        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
-    )
-    dense, fresh = {}, {name: layer for name, layer in layers.items() if not _is_packed(layer)}
-    for name, layer in fresh.items():
-        try:
-            if "weight" not in layer._parameters:
-                raise StaysDense("its weight is computed, as by pruning or weight_norm")
-            if (memory := _memory_of(layer.weight)) and users[memory] > 1:
-                raise StaysDense("its weight is tied to another")
-            layer.weight = pack_parameter(layer.weight)
-            _take(layer)
-        except StaysDense as reason:
-            dense[name] = str(reason)
-    torch.cuda.empty_cache()
+    fresh = {name: layer for name, layer in layers.items() if not is_packed(layer)}
+    dense = pack_weights(fresh, model)
     packed = {name: layer for name, layer in fresh.items() if name not in dense}
+    for layer in packed.values():
+        _take(layer)
     _calibrate(list(packed.values()))
-    for name, layer in packed.items():
-        with torch.no_grad():
-            weight = held(layer.weight)
-            if raceable_problem(weight, layer.bias):
-                x = torch.empty(1, layer.in_features, dtype=weight.dtype, device=weight.device)
-                if not (plan := explain(x, weight, layer.bias)).tile:
-                    _unpack(layer)
-                    dense[name] = plan.reason
-    return dense
-
-
-def _changes(conversion: Callable[[Tensor], Tensor], weight: Tensor) -> bool:
-    probe = torch.zeros(1, dtype=weight.dtype, device=weight.device)
-    return conversion(probe) is not probe or (probe.is_shared() and not probe.is_cuda)
-
-
-def _memory_of(tensor: Tensor) -> int | None:
-    plain = type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided
-    return tensor.untyped_storage().data_ptr() if plain else None
-
-
-def _unpack(layer: nn.Linear) -> bool:
-    """Whether it was packed."""
-    if isinstance(weight := layer._parameters.get("weight"), PackedTensor):
-        layer.weight = unpack_parameter(weight)
-    return isinstance(weight, PackedTensor)
+    return dense | unpack_without_kernel(packed)
 
 
 def _calibrate(layers: list[nn.Linear]) -> set[int]:

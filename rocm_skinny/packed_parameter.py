@@ -34,6 +34,7 @@ from rocm_skinny.torch_internals import (
 )
 
 _View = Callable[[Tensor], Tensor]
+COLLECTIVE_REFUSAL = "a collective's writes would not reach a packed weight; give it a clone"
 
 
 @dataclass(eq=False)
@@ -43,16 +44,13 @@ class Store:
     weight: PackedWeight
     # Graphs hold the addresses of a pinned weight, so new values have to fit where it lies.
     pinned: bool = False
+    writes: int = 0
 
     def read(self) -> Tensor:
         return unpack_rows(self.weight) if self.weight.format == PACKED12 else self.weight.unpack()
 
     def write(self, values: Tensor) -> None:
-        old = self.weight
-        try:
-            new = pack_losslessly(values)
-        except StaysDense as reason:
-            new = kept_dense(values, str(reason))
+        old, new = self.weight, _packed_or_dense(values)
         if new.format == old.format == PACKED12 and slots(new) <= slots(old):
             with torch.inference_mode():  # which may write to a tensor of either kind
                 old.codes.copy_(new.codes)
@@ -65,6 +63,14 @@ class Store:
             )
         else:
             self.weight = new
+        self.writes += 1
+
+
+def _packed_or_dense(values: Tensor) -> PackedWeight:
+    try:
+        return pack_losslessly(values)
+    except StaysDense as reason:
+        return kept_dense(values, str(reason))
 
 
 def slots(weight: PackedWeight) -> int:
@@ -77,12 +83,38 @@ def with_slots(weight: PackedWeight, count: int) -> PackedWeight:
     return as_packed12(weight.codes, F.pad(weight.scales, (0, more)))
 
 
+def read_only_array(tensor: Tensor, force: bool) -> Any:
+    """NumPy's writes could not be followed."""
+    array = tensor.clone().numpy(force=force)
+    array.flags.writeable = False
+    return array
+
+
+def _on_a_dense_copy(method: Callable[..., Tensor]) -> Any:
+    """For the in-place methods that walk over memory without an operator."""
+
+    def run(*args: Any) -> Tensor:
+        dense = tree_map_only(PackedTensor, Tensor.clone, args)
+        return args[0].copy_(method(*dense))
+
+    return run
+
+
 class PackedTensor(Tensor):
     """A store's weight, or the view of it that `views` lead to."""
 
     store: Store
     views: tuple[_View, ...]
+    dense_class: type = nn.Parameter
     __torch_function__ = no_torch_function  # type: ignore[assignment]
+    apply_ = _on_a_dense_copy(Tensor.apply_)
+    map_ = _on_a_dense_copy(Tensor.map_)
+    map2_ = _on_a_dense_copy(Tensor.map2_)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Libraries such as accelerate make a parameter's successor by calling its type."""
+        args, kwargs = tree_map_only(PackedTensor, Tensor.detach, (args, kwargs))
+        return cls.dense_class(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -96,21 +128,23 @@ class PackedTensor(Tensor):
             return args[0]._viewed(lambda tensor: operator(tensor, *args[1:], **kwargs))
         if torch.Tag.inplace_view in operator.tags:
             raise RuntimeError(f"{operator} cannot reshape a packed weight in place")
+        if operator.namespace == "c10d":
+            raise RuntimeError(COLLECTIVE_REFUSAL)
         read = functools.cache(Store.read)
-        plain = tree_map_only(PackedTensor, lambda t: t._view_of(read(t.store)), (args, kwargs))
+        plain = tree_map_only(PackedTensor, lambda t: t.view_of(read(t.store)), (args, kwargs))
         result = operator(*plain[0], **plain[1])
         written = [t for t in written_arguments(operator, args, kwargs) if isinstance(t, cls)]
         for store in {tensor.store for tensor in written}:
             store.write(read(store))
         return written[0] if written and isinstance(result, Tensor) else result
 
-    def _view_of(self, whole: Tensor) -> Tensor:
+    def view_of(self, whole: Tensor) -> Tensor:
         return functools.reduce(lambda tensor, view: view(tensor), self.views, whole)
 
     def _viewed(self, view: Callable[[Tensor], Any]) -> Any:
         whole = _outline(self.store)
         with torch.inference_mode(self.is_inference()):
-            outline = view(self._view_of(whole))
+            outline = view(self.view_of(whole))
             if not isinstance(outline, Tensor):  # as from split
                 parts = (functools.partial(_part, view, i) for i in range(len(outline)))
                 return list(map(self._viewed, parts))
@@ -126,10 +160,17 @@ class PackedTensor(Tensor):
         """Assigning would else swap the outline, and leave the kernels the old weight."""
         if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
             raise RuntimeError("a packed weight keeps its shape, dtype and device; unpatch first")
-        if not (
-            isinstance(values, PackedTensor) and values.store is self.store and not values.views
-        ):
+        other = None
+        if isinstance(values, PackedTensor) and not (values.views or self.views):
+            other = values.store
+        if other and (other is self.store or not (self.store.pinned or other.pinned)):
+            self.store = other
+        elif self.store.pinned:
             self.detach().copy_(values.detach())
+        else:  # an earlier `.data` has to keep the earlier values
+            whole = self.store.read()
+            self.view_of(whole).copy_(values.detach())
+            self.store = Store(_packed_or_dense(whole))
 
     def data_ptr(self) -> int:
         raise RuntimeError(
@@ -137,13 +178,28 @@ class PackedTensor(Tensor):
             "or pack=True"
         )
 
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.data_ptr()
+
+    def tolist(self) -> Any:
+        return self.detach().clone().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return read_only_array(self, force)
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec) if self.dim() else format(self.item(), spec)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"packed {self.detach().clone()!r}"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not isinstance(self, nn.Parameter):
             return self.clone().__reduce_ex__(protocol)
-        return _parameter, (self.store, type(self).__bases__[1], self.requires_grad, _own(self))
+        if self.views:
+            part = self.detach().clone()
+            return nn.Parameter(part, self.requires_grad).__reduce_ex__(protocol)
+        return _parameter, (self.store, self.dense_class, self.requires_grad, _own(self))
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         rebuild, arguments = self.__reduce_ex__(2)[:2]
@@ -175,9 +231,10 @@ def pack_parameter(parameter: Tensor, pinned: bool = False) -> PackedTensor:
     return _parameter(store, type(parameter), parameter.requires_grad, vars(parameter))
 
 
-def unpack_parameter(packed: PackedTensor) -> nn.Parameter:
-    parameter = nn.Parameter(packed.store.read(), packed.requires_grad)
-    parameter.__class__ = type(packed).__bases__[1]
+def unpack_parameter(packed: PackedTensor, whole: Tensor) -> nn.Parameter:
+    """`whole` is what its store reads."""
+    parameter = nn.Parameter(packed.view_of(whole), packed.requires_grad)
+    parameter.__class__ = packed.dense_class
     vars(parameter).update(_own(packed))
     return parameter
 
@@ -193,7 +250,7 @@ def _parameter(
 
 @functools.cache
 def _packed_class(original: type) -> type:
-    return type(f"Packed{original.__name__}", (PackedTensor, original), {})
+    return type(f"Packed{original.__name__}", (PackedTensor, original), {"dense_class": original})
 
 
 def _wrap(kind: type, store: Store, views: tuple[_View, ...]) -> Any:
@@ -216,4 +273,5 @@ def _geometry(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _own(packed: PackedTensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(packed).items() if name not in ("store", "views")}
+    ours = "store", "views", "_is_param"
+    return {name: value for name, value in vars(packed).items() if name not in ours}

@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -15,6 +15,7 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 any_autocast = torch._C._is_any_autocast_enabled
 function_modes_active = torch._C._is_torch_function_mode_enabled
 without_function_modes = torch._C.DisableTorchFunction
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
 no_torch_function = torch._C._disabled_torch_function_impl
@@ -68,6 +69,18 @@ def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
     return tree_leaves(
         [given.get(f.name) for f in formals if f.alias_info and f.alias_info.is_write]
     )
+
+
+def version_of(tensor: torch.Tensor) -> object:
+    """Differs after an operator has written to the tensor, and always if it keeps no count."""
+    return object() if tensor.is_inference() else tensor._version
+
+
+def rebind_gradient_hooks(tensor: torch.Tensor) -> None:
+    """After swap_tensors, which leaves them listed but no longer called."""
+    for name in "_backward_hooks", "_post_accumulate_grad_hooks":
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)
 
 
 def current_device() -> int:

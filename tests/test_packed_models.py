@@ -7,8 +7,12 @@ import weakref
 
 import pytest
 import torch
+from accelerate import cpu_offload
+from accelerate.utils import set_module_tensor_to_device
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load, save
 from torch import nn
+from torch.distributed import checkpoint
 from torch.nn.utils import prune
 from transformers import AutoModelForCausalLM
 
@@ -70,6 +74,15 @@ WRITES = {
     "foreach": lambda layer, new: torch._foreach_mul_([layer.weight], 0.5),
     "more escapes": lambda layer, new: layer.weight.data[0, :12].zero_(),
     "a state dict": lambda layer, new: layer.load_state_dict({"weight": new}, strict=False),
+    "an entry": lambda layer, new: layer.state_dict()["weight"].copy_(new),
+    "an entry's data": lambda layer, new: layer.state_dict()["weight"].data.chunk(3)[1].mul_(2),
+    "an entry's item": lambda layer, new: layer.state_dict()["weight"].__setitem__(3, new[0]),
+    "an entry's bits": lambda layer, new: (
+        layer.state_dict()["weight"].view(torch.int16).copy_(new.view(torch.int16))
+    ),
+    "an entry as out": lambda layer, new: torch.neg(new, out=layer.state_dict()["weight"]),
+    "foreach on entries": lambda layer, new: torch._foreach_mul_([layer.state_dict()["weight"]], 2),
+    "an entry's copy": lambda layer, new: layer.state_dict()["weight"].clone().zero_(),
     "a copy": lambda layer, new: layer.weight.to(torch.float32).zero_(),
 }
 
@@ -84,6 +97,85 @@ def test_no_write_is_lost(write, inference, launches):
         write(layer, new)
         write(dense, new)
     assert_serves(layer, dense.weight.data, launches)
+
+
+def test_an_entry_follows_the_weight(launches):
+    layer, weight = packed_layer()
+    entry = layer.state_dict()["weight"]
+    layer.weight.mul_(2)
+    entry[0] *= 2
+    weight[0] *= 2
+    assert_serves(layer, weight * 2, launches)
+
+
+def test_entries_save_as_plain_tensors():
+    (layer, weight), file = packed_layer(), io.BytesIO()
+    state = layer.state_dict()
+    torch.save(state, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    for other in loaded, load(save(state)), copy.deepcopy(state), {"weight": state["weight"] * 1}:
+        assert type(other["weight"]) is torch.Tensor
+        assert same_bits(other["weight"].to(DEVICE), weight)
+    assert layer.state_dict(keep_vars=True)["weight"] is layer.weight
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_loads(tmp_path, launches):
+    (layer, _), new = packed_layer(), randn(24, 128)
+    checkpoint.save({**layer.state_dict(), "weight": new}, checkpoint_id=tmp_path)
+    checkpoint.load(layer.state_dict(), checkpoint_id=tmp_path)
+    assert_serves(layer, new, launches)
+
+
+def test_earlier_data_can_be_put_back(launches):
+    (layer, weight), new = packed_layer(), randn(24, 128)
+    old = layer.weight.data
+    layer.weight.data = new
+    assert_serves(layer, new, launches)
+    layer.weight.data = old
+    assert_serves(layer, weight, launches)
+
+
+@pytest.mark.parametrize("rows", [24, 8])
+@pytest.mark.parametrize("then", [unpatch, nn.Module.float, lambda layer: patch(layer, pack=True)])
+def test_a_parameter_made_of_a_packed_one(rows, then):
+    layer, weight = packed_layer()
+    layer.weight, layer.bias = nn.Parameter(layer.weight.data[:rows]), None
+    assert same_bits(copy.deepcopy(layer).state_dict()["weight"], weight[:rows])
+    assert same_bits(layer.state_dict()["weight"], weight[:rows])
+    then(layer)
+    assert same_bits(layer.state_dict()["weight"].bfloat16(), weight[:rows])
+
+
+def test_accelerate_sets_a_weight(launches):
+    (layer, weight), new = packed_layer(), randn(24, 128)
+    set_module_tensor_to_device(layer, "weight", DEVICE, value=layer.weight)
+    assert_serves(layer, weight, launches)
+    set_module_tensor_to_device(layer, "weight", DEVICE, value=new)
+    assert type(layer.weight) is nn.Parameter
+    assert_serves(layer, new, launches, form="dense")
+
+
+def test_accelerate_offloads_a_layer():
+    layer, weight = packed_layer()
+    cpu_offload(layer, DEVICE)
+    for x in randn(2, 2, 128):
+        torch.testing.assert_close(layer(x) - layer(0 * x), x @ weight.T, atol=0.1, rtol=0.05)
+
+
+def test_methods_that_need_memory():
+    layer, weight = packed_layer()
+    packed, dense = layer.cpu().weight.data, weight.cpu()
+    for tensor in packed, dense:
+        tensor[0].apply_(lambda a: 2 * a)
+        tensor[1].map_(tensor[2], lambda a, b: b)
+        tensor[3].map2_(tensor[4], tensor[5], lambda a, b, c: c)
+    for tensor in packed, layer.state_dict()["weight"]:
+        assert tensor.tolist() == dense.tolist()
+        assert f"{tensor[0, 0]:.3f}" == f"{dense[0, 0]:.3f}"
+        array = tensor.view(torch.int16).numpy()
+        assert (array == dense.view(torch.int16).numpy()).all()
+        assert not array.flags.writeable
 
 
 def test_values_that_do_not_pack_make_the_weight_dense(launches):
@@ -102,6 +194,8 @@ def test_what_cannot_be_followed_is_refused():
     layer, weight = packed_layer()
     for attempt, message in [
         (layer.weight.data_ptr, "no dense memory"),
+        (lambda: torch.from_dlpack(layer.weight.data), "no dense memory"),
+        (lambda: torch.distributed.broadcast(layer.state_dict()["weight"], 0), "a collective"),
         (layer.weight.t_, "cannot reshape"),
         (lambda: setattr(layer.weight, "data", weight[:3]), "keeps its shape"),
     ]:
@@ -133,6 +227,49 @@ def test_training():
         layer(x).sum().backward()
     torch.optim.SGD([layer.weight], lr=1).step()
     assert torch.equal(layer.state_dict()["weight"], weight - x.sum(0))
+
+
+def test_the_parameter_stays_the_same_object():
+    layer, calls = nn.Linear(128, 24).to(DEVICE, torch.bfloat16), []
+    parameter = layer.weight
+    parameter.grad = torch.ones_like(parameter)
+    parameter.register_hook(calls.append)
+    for step in lambda m: patch(m, pack=True), unpatch, lambda m: patch(m, True), nn.Module.float:
+        with torch.inference_mode(step is unpatch):
+            step(layer)
+        assert layer.weight is parameter
+        with torch.enable_grad():
+            layer(parameter.new_ones(1, 128, requires_grad=True)).sum().backward()
+        assert (parameter.grad == 1 + len(calls)).all()
+    assert len(calls) == 4
+
+
+@pytest.mark.parametrize("swappable", [True, False])
+def test_unpatch_reaches_later_ties_and_pruned_weights(swappable):
+    layer, weight = packed_layer()
+    model = nn.Sequential(nn.Embedding(24, 128), layer)
+    model[0].weight = layer.weight
+    prune.identity(layer, "weight")
+    assert same_bits(load(save(layer.state_dict()))["weight_orig"].to(DEVICE), weight)
+    if swappable:
+        unpatch(model)
+    else:
+        _reference = weakref.ref(layer.weight_orig)
+        with pytest.warns(UserWarning, match="an optimizer made earlier"):
+            unpatch(model)
+    assert model[0].weight is layer.weight_orig
+    assert type(layer.weight_orig) is nn.Parameter
+    assert same_bits(layer.weight_orig.data, weight)
+
+
+def test_weights_that_are_read_past_their_layer_stay_dense():
+    model = nn.Sequential(nn.MultiheadAttention(64, 2), nn.Linear(64, 8), nn.Linear(64, 8))
+    model.to(DEVICE, torch.bfloat16)
+    model.part = model[1].weight.data[4:]
+    model.register_buffer("transposed", model[2].weight.data.T)
+    dense = patch(model, pack=True).dense
+    assert "never calls it" in dense["0.out_proj"]
+    assert all("a view of it" in dense[name] for name in "12")
 
 
 def test_compiled(launches):

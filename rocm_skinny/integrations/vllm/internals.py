@@ -7,7 +7,13 @@ from torch.distributed import ProcessGroup
 from vllm import __version__ as version
 from vllm import envs
 from vllm.compilation.passes import inductor_pass
-from vllm.config import CompilationConfig, ModelConfig, get_current_vllm_config_or_none
+from vllm.config import (
+    CompilationConfig,
+    ModelConfig,
+    ParallelConfig,
+    VllmConfig,
+    get_current_vllm_config_or_none,
+)
 from vllm.distributed import get_tp_group, model_parallel_is_initialized
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
@@ -42,10 +48,12 @@ __all__ = [
     "envs",
     "fewest_tokens_being_compiled",
     "has_kernels_of_its_own",
+    "is_absorbed_by_attention",
     "loaders",
     "loading",
     "pools_weights",
     "tensor_parallel_group",
+    "transfers_weights",
     "version",
     "vocabulary_is_read_directly",
 ]
@@ -95,6 +103,19 @@ def pools_weights() -> bool:
     config = get_current_vllm_config_or_none()
     model = config and config.model_config
     return bool(model and (model.enable_sleep_mode or model.enable_cumem_allocator))
+
+
+def transfers_weights() -> bool:
+    """Whether a trainer, or another rank as the engine grows, may write to a weight's memory."""
+    config = get_current_vllm_config_or_none()
+    return config is not None and bool(
+        config.weight_transfer_config or config.parallel_config.enable_elastic_ep
+    )
+
+
+def is_absorbed_by_attention(layer_name: str) -> bool:
+    """Multi-head latent attention multiplies by parts of this weight itself."""
+    return layer_name.rpartition(".")[2] == "kv_b_proj"
 
 
 def has_kernels_of_its_own(model: object) -> bool:
@@ -167,6 +188,8 @@ for _owner, _name in [
     (ModelConfig, "enable_cumem_allocator"),
     (ModelConfig, "enable_sleep_mode"),
     (ModelConfig, "head_dtype"),
+    (ParallelConfig, "enable_elastic_ep"),
+    (VllmConfig, "weight_transfer_config"),
     (inductor_pass, "_pass_context"),
 ]:
     if not hasattr(_owner, _name):

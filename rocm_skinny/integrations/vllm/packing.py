@@ -1,5 +1,6 @@
 """`ROCM_SKINNY_PACK=1`: which of a loaded model's weights become packed12, and the packing."""
 
+import functools
 import time
 from collections import Counter
 from typing import Any
@@ -9,6 +10,7 @@ from torch import nn
 
 from rocm_skinny.integrations.vllm import internals
 from rocm_skinny.kernels.format import StaysDense
+from rocm_skinny.packed_layers import Sharing
 from rocm_skinny.packed_parameter import (
     PackedTensor,
     pack_parameter,
@@ -16,6 +18,7 @@ from rocm_skinny.packed_parameter import (
     unpack_parameter,
     with_slots,
 )
+from rocm_skinny.packed_state import mirror_packed_entries
 
 # The attributes in which a layer keeps why it stayed dense, and the model how long packing took.
 _DENSE, _SECONDS = "_rocm_skinny_dense", "_rocm_skinny_packing_seconds"
@@ -27,33 +30,37 @@ def is_packed(layer: Any) -> bool:
 
 def pack_layers(model: nn.Module, layers: list[Any]) -> None:
     """`layers` are the dense ones that a kernel could take. Each frees its weight in turn."""
-    start, users = time.perf_counter(), dict[int, list[Any]]()
-    for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            users.setdefault(parameter.untyped_storage().data_ptr(), []).append(module)
+    start, sharing = time.perf_counter(), Sharing(model)
     eligible, model_reason = set(layers), _model_reason(model)
+    names = {module: name for name, module in model.named_modules()}
     has_own_head = any(
-        isinstance(same[0], internals.ParallelLMHead) and len(same) == 1 for same in users.values()
+        isinstance(module, internals.ParallelLMHead) and len(sharing.holders(parameter)) == 1
+        for module in names
+        for parameter in module.parameters(recurse=False)
     )
     # Small ones first, so that the largest finds the room that they have freed.
     for layer in sorted(layers, key=lambda layer: layer.weight.numel()):
         if is_packed(layer):
             continue
-        tied = users[layer.weight.untyped_storage().data_ptr()]
+        holders = sharing.holders(layer.weight)
+        tied = [holder.module for holder in holders]
+        reasons = (_layer_reason(one, names[one], has_own_head) for one in tied if one in eligible)
         try:
-            if reason := model_reason or next(
-                filter(None, (_layer_reason(one, has_own_head) for one in tied if one in eligible)),
-                None,
-            ):
+            if reason := model_reason or next(filter(None, reasons), None):
                 raise StaysDense(reason)
-            if not all(one in eligible and _same_view(one, layer) for one in tied):
-                raise StaysDense("another kind of layer shares its weight")
+            if not all(
+                name == "weight" and one in eligible and _same_view(one, layer)
+                for one, name in holders
+            ):
+                raise StaysDense("another kind of layer, or a view, shares its weight")
             packed = pack_parameter(layer.weight, pinned=True)
         except StaysDense as why:
             setattr(layer, _DENSE, str(why))
             continue
         for one in tied:
             one.weight = packed
+            # The KV cache leaves the GPU no room for dense copies.
+            one.register_state_dict_post_hook(functools.partial(mirror_packed_entries, on_cpu=True))
     _leave_room([layer.weight for layer in layers if is_packed(layer)])
     torch.cuda.empty_cache()
     setattr(model, _SECONDS, time.perf_counter() - start)
@@ -63,7 +70,7 @@ def unpack_layers(layers: list[Any], reason: str) -> None:
     dense: dict[PackedTensor, nn.Parameter] = {}
     for layer in layers:
         if layer.weight not in dense:
-            dense[layer.weight] = unpack_parameter(layer.weight)
+            dense[layer.weight] = unpack_parameter(layer.weight, layer.weight.store.read())
         layer.weight = dense[layer.weight]
         setattr(layer, _DENSE, reason)
 
@@ -85,12 +92,16 @@ def summarise(model: nn.Module) -> str:
 def _model_reason(model: nn.Module) -> str | None:
     if internals.pools_weights():
         return "sleep mode's memory pool would not give the freed room back"
+    if internals.transfers_weights():
+        return "weight transfer and elastic expert parallelism need the weights' dense memory"
     if internals.has_kernels_of_its_own(model):
         return "this model's own kernels read its weights"
     return None
 
 
-def _layer_reason(layer: Any, has_own_head: bool) -> str | None:
+def _layer_reason(layer: Any, name: str, has_own_head: bool) -> str | None:
+    if internals.is_absorbed_by_attention(name):
+        return "latent attention reads kv_b_proj's weight"
     if isinstance(layer, internals.ReplicatedLinear):
         return "replicated layers are small, and models read their weights"
     if isinstance(layer, internals.LinearBase):

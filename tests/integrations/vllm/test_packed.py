@@ -4,8 +4,10 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from vllm import envs
+from vllm.config import WeightTransferConfig
 from vllm.model_executor.layers.linear import QKVParallelLinear, ReplicatedLinear, RowParallelLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -13,6 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 from vllm.model_executor.model_loader import base_loader, reload
+from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
 
 from rocm_skinny.integrations.vllm import internals, op, register, settle
 from rocm_skinny.integrations.vllm.packing import is_packed
@@ -80,6 +83,12 @@ def test_values_that_do_not_fit_are_an_error(launches):
     assert_serves(layer, weight, launches)
 
 
+def test_a_collective_is_refused():
+    load(layer := build(RowParallelLinear, 128, 32))
+    with pytest.raises(RuntimeError, match="a collective"):
+        torch.distributed.broadcast(layer.weight.data, 0)
+
+
 def test_a_layerwise_reload(launches):
     layer, new = build(RowParallelLinear, 128, 32, bias=False), with_escapes(32, 128, most=2)
     with DEVICE:
@@ -91,6 +100,40 @@ def test_a_layerwise_reload(launches):
     reload.finalize_layerwise_reload(model, mock.Mock())
     assert_serves(layer, new, launches)
     assert layer.weight.store is store
+
+
+def test_a_direct_reload(launches):
+    direct = pytest.importorskip("vllm.model_executor.model_loader.reload.direct")
+    layer, new = build(RowParallelLinear, 128, 32, bias=False), with_escapes(32, 128, most=2)
+    direct.record_checkpoint_layout(model := nn.Sequential(layer))
+    base_loader.process_weights_after_loading(model, mock.Mock(), DEVICE)
+    store = layer.weight.store
+    reload.start_reload(model)
+    assert direct.direct_reload_active(model)
+    layer.weight.weight_loader(layer.weight, new)
+    reload.finish_reload(model, mock.Mock(sleep_preserve_parameter_names=()), DEVICE)
+    assert_serves(layer, new, launches)
+    assert layer.weight.store is store
+
+
+def test_the_state_is_on_the_cpu_and_takes_writes(launches):
+    model, _ = load(layer := build(RowParallelLinear, 128, 32))
+    entry, new = model.state_dict()["0.weight"], with_escapes(32, 128, most=2)
+    assert entry.is_cpu
+    entry.copy_(new)
+    with pytest.raises(RuntimeError, match="do not fit"):
+        entry.copy_(with_escapes(32, 128, most=12))
+    assert same_bits(entry, new.cpu())
+    assert_serves(layer, new, launches)
+
+
+def test_sharded_state_holds_a_tied_weight_once(tmp_path):
+    embedding, head = build(VocabParallelEmbedding, 64, 128), build(ParallelLMHead, 64, 128)
+    model, weights = load(embedding, head.tie_weights(embedding))
+    assert is_packed(head)
+    ShardedStateLoader.save_model(model, str(tmp_path))
+    (saved,) = load_file(next(tmp_path.glob("*.safetensors"))).values()
+    assert same_bits(saved, weights[0].cpu())
 
 
 def test_another_weight_takes_its_place():
@@ -128,6 +171,27 @@ def test_sleep_mode_stays_dense(monkeypatch, launches):
     model, (weight,) = load(layer := build(RowParallelLinear, 128, 32))
     assert_serves(layer, weight, launches, form="dense")
     assert "sleep mode" in summarise(model)
+
+
+@pytest.mark.parametrize("elastic", [False, True])
+def test_weights_that_may_be_transferred_stay_dense(elastic, vllm_config, monkeypatch):
+    layer = build(RowParallelLinear, 128, 32)
+    if elastic:
+        monkeypatch.setattr(vllm_config.parallel_config, "enable_elastic_ep", True)
+    else:
+        monkeypatch.setattr(vllm_config, "weight_transfer_config", WeightTransferConfig())
+    assert "left 1 dense: weight transfer" in summarise(load(layer)[0])
+
+
+def test_weights_that_are_read_past_their_layer_stay_dense():
+    names = "kv_b_proj", "viewed", "buffered", "plain"
+    model = nn.ModuleDict({name: build(RowParallelLinear, 128, 32) for name in names})
+    model.viewed.part = model.viewed.weight.data[8:]
+    model.register_buffer("transposed", model.buffered.weight.data.T)
+    base_loader.process_weights_after_loading(model, mock.Mock(), DEVICE)
+    assert [name for name in names if is_packed(model[name])] == ["plain"]
+    assert "left 1 dense: latent attention" in summarise(model)
+    assert "left 2 dense: another kind of layer, or a view" in summarise(model)
 
 
 def test_a_layer_whose_packed_kernels_do_not_build_gets_its_weight_back(monkeypatch, launches):
