@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from rocm_skinny.calibration.calibrate import STOCK_WON, Layer, calibrate, load_problems, stock_won
-from rocm_skinny.calibration.rivals import torch_rival, torch_rival_to_race
-from rocm_skinny.functional import linear, raceable_problem, router
-from rocm_skinny.kernels.packed import Weight
-from rocm_skinny.kernels.problem import Problem
+from rocm_skinny.blocks import fuse_blocks, unfuse_blocks
+from rocm_skinny.calibration.calibrate import STOCK_WON
+from rocm_skinny.functional import linear
+from rocm_skinny.layers import calibrate_layers
 from rocm_skinny.packed_layers import (
     dense_during,
     is_packed,
@@ -25,7 +24,6 @@ from rocm_skinny.packed_layers import (
     unpack_weights,
     unpack_without_kernel,
 )
-from rocm_skinny.packed_parameter import held
 from rocm_skinny.packed_state import mirror_packed_entries
 
 
@@ -59,21 +57,25 @@ class PatchReport:
     left: dict[str, str] = field(default_factory=dict)
     packed: list[str] = field(default_factory=list)
     dense: dict[str, str] = field(default_factory=dict)
+    # The decoder blocks that fuse.
+    fused: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         total = len(self.taken) + len(self.left)
         packed = f" and packed {len(self.packed)}" * bool(self.packed or self.dense)
-        lines = [f"patched {len(self.taken)} of {total} linear layers{packed}"]
+        fused = f"; fused {len(self.fused)} blocks" * bool(self.fused)
+        lines = [f"patched {len(self.taken)} of {total} linear layers{packed}{fused}"]
         lines += [f"  left {name}: {why}" for name, why in self.left.items()]
         return "\n".join(
             lines + [f"  {name} stays dense: {why}" for name, why in self.dense.items()]
         )
 
 
-def patch(model: nn.Module, pack: bool = False) -> PatchReport:
+def patch(model: nn.Module, pack: bool = False, fuse: bool = True) -> PatchReport:
     """Calibrate each `nn.Linear` in `model`, and make it a `SkinnyLinear` unless stock won.
 
     With `pack`, bf16 weights become packed12 one by one, and their dense copies are freed.
+    With `fuse`, known transformers blocks move their norms, gate and adds into the matmuls.
     Patching twice changes nothing.
     """
     report = PatchReport()
@@ -81,7 +83,7 @@ def patch(model: nn.Module, pack: bool = False) -> PatchReport:
     ours = {name: layer for name, layer in layers.items() if not _reason_to_leave(layer)}
     if pack:
         report.dense = _pack(ours, model)
-    beaten = _calibrate(list(ours.values()))
+    beaten = calibrate_layers(list(ours.values()))
     for name, layer in layers.items():
         lost = id(layer) in beaten and not isinstance(layer, SkinnyLinear)
         if reason := STOCK_WON if lost else _reason_to_leave(layer):
@@ -90,11 +92,16 @@ def patch(model: nn.Module, pack: bool = False) -> PatchReport:
         _take(layer)
         report.taken.append(name)
         report.packed += [name] * is_packed(layer)
+    if fuse:
+        report.fused = fuse_blocks(model, (nn.Linear.forward, SkinnyLinear.forward))
+    else:
+        unfuse_blocks(model)
     return report
 
 
 def unpatch(model: nn.Module) -> None:
     """Give each patched layer its own class back, and its dense weight."""
+    unfuse_blocks(model)
     originals: dict[type, type] = {
         patched: original for original, patched in _patched_classes.items()
     }
@@ -124,30 +131,8 @@ def _pack(layers: dict[str, nn.Linear], model: nn.Module) -> dict[str, str]:
     packed = {name: layer for name, layer in fresh.items() if name not in dense}
     for layer in packed.values():
         _take(layer)
-    _calibrate(list(packed.values()))
+    calibrate_layers(list(packed.values()))
     return dense | unpack_without_kernel(packed)
-
-
-def _calibrate(layers: list[nn.Linear]) -> set[int]:
-    """Race those that are on a GPU. Returns the ids of those that stock won outright."""
-    alike: dict[tuple[Problem, torch.device], dict[int, Weight]] = {}
-    with torch.no_grad():
-        for layer in layers:
-            weight = held(layer.weight)
-            if problem := raceable_problem(weight, layer.bias):
-                own = weight.detach() if isinstance(weight, Tensor) else weight
-                alike.setdefault((problem, weight.device), {})[id(layer)] = own
-    if not alike:
-        return set()
-    modes = torch_rival_to_race().modes
-    groups = [
-        Layer(list(same.values()), load_problems(problem, device), torch_rival(problem, modes))
-        for (problem, device), same in alike.items()
-    ]
-    calibrate(groups)
-    router.forget()
-    pairs = zip(groups, alike.values(), strict=True)
-    return {layer for group, same in pairs if stock_won(group) for layer in same}
 
 
 def _reason_to_leave(layer: nn.Linear) -> str | None:

@@ -33,12 +33,32 @@ PROMPT_TOKENS = 32
 PREFILL_TOKENS = 2048
 WARM_STEPS, TIMED_STEPS = 8, 64
 MATMUL = re.compile("^skinny_|nvjet|gemm|gemv|splitK|wvSplitK|^Cijk_|machete|[mM]arlin|Gemm")
+# Tells the workers to list each kernel's time.
+BY_KERNEL = "COMPARE_VLLM_BY_KERNEL"
 OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
 }
+
+
+def config_of(model: str) -> dict[str, Any]:
+    sizes, (model_type, architecture, tied) = MODELS[model], FAMILIES[model]
+    return {
+        "model_type": model_type,
+        "architectures": [architecture],
+        "tie_word_embeddings": tied,
+        "num_hidden_layers": sizes.layers,
+        "hidden_size": sizes.hidden,
+        "intermediate_size": sizes.intermediate,
+        "num_attention_heads": sizes.heads,
+        "num_key_value_heads": sizes.kv_heads,
+        "head_dim": sizes.head_dim,
+        "vocab_size": sizes.vocab,
+        "max_position_embeddings": 2 * PREFILL_TOKENS,
+        "dtype": "bfloat16",
+    }
 
 
 class Tracer:
@@ -64,8 +84,9 @@ class Tracer:
     def stop_trace(self) -> dict[str, float]:
         """Milliseconds in which the GPU was busy. Kernels that overlap count once."""
         self.trace.stop()
+        by_name = BY_KERNEL in os.environ
         events = [event for event in self.trace.events() or [] if event.device_type.name == "CUDA"]
-        totals, clock = dict.fromkeys(["GPU ms", "matmul ms", "our kernels"], 0.0), 0.0
+        totals, clock = dict.fromkeys(["GPU ms", "matmul ms", "our kernels", "kernels"], 0.0), 0.0
         for start, end, name in sorted(
             (e.time_range.start, e.time_range.end, e.name) for e in events
         ):
@@ -74,6 +95,9 @@ class Tracer:
             totals["GPU ms"] += busy
             totals["matmul ms"] += busy if MATMUL.search(name) else 0
             totals["our kernels"] += name.startswith("skinny_")
+            totals["kernels"] += 1
+            if by_name:
+                totals[f"us in {name[:60]}"] = totals.get(f"us in {name[:60]}", 0) + busy * 1e3
         return totals
 
 
@@ -82,21 +106,7 @@ class Engine:
         from vllm import LLM
 
         model, _, scheme = model.partition(":")
-        sizes, (model_type, architecture, tied) = MODELS[model], FAMILIES[model]
-        config = {
-            "model_type": model_type,
-            "architectures": [architecture],
-            "tie_word_embeddings": tied,
-            "num_hidden_layers": sizes.layers,
-            "hidden_size": sizes.hidden,
-            "intermediate_size": sizes.intermediate,
-            "num_attention_heads": sizes.heads,
-            "num_key_value_heads": sizes.kv_heads,
-            "head_dim": sizes.head_dim,
-            "vocab_size": sizes.vocab,
-            "max_position_embeddings": 2 * PREFILL_TOKENS,
-            "dtype": "bfloat16",
-        }
+        config = config_of(model)
         if scheme in SCHEMES:
             config["quantization_config"] = SCHEMES[scheme]
         (folder / "config.json").write_text(json.dumps(config))
@@ -169,8 +179,8 @@ def report(model: str, arms: list[Connection], test: str, size: int, rounds: int
     # Each goes first in turn, since the second finds the GPU hotter.
     orders = [(-1) ** index for index in range(rounds)]
     answers = [[ask(arm, test, size) for arm in arms[::order]][::order] for order in orders]
-    for name in answers[0][0]:
-        stock, ours = (statistics.median(pair[i][name] for pair in answers) for i in (0, 1))
+    for name in answers[0][0] | answers[0][1]:
+        stock, ours = (statistics.median(pair[i].get(name, 0) for pair in answers) for i in (0, 1))
         ratio = f"{stock / ours:.3f}x" if stock and ours else ""
         print(f"{model:19} {test:8}{size:5} {name:19}{stock:9.3f}{ours:9.3f}  {ratio}", flush=True)
 
@@ -184,7 +194,9 @@ def main() -> None:
     parser.add_argument("models", nargs="+", choices=models, metavar="MODEL[:SCHEME]")
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 64])
     parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--by-kernel", action="store_true", help="list each kernel in the profile")
     args = parser.parse_args()
+    os.environ.update({BY_KERNEL: "1"} if args.by_kernel else {})
     most = max(args.batches)
     engines = {model: [start(model, switch, most) for switch in "01"] for model in args.models}
     everyone = [arm for arms in engines.values() for arm in arms]
