@@ -11,10 +11,10 @@ from types import MethodType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rocm_skinny.dispatch.route import KERNEL_DTYPES
+from rocm_skinny.dispatch.unfusing import torch_rms_norm
 from rocm_skinny.functional import fused_linear, has_kernels
 from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.problem import SKINNY_TOKENS
@@ -155,7 +155,7 @@ def _project(layer: Any, fusion: Fusion, x: Tensor) -> Tensor:
 
 
 def _normalise(norm: Any, x: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+    return torch_rms_norm(x, norm.weight, norm.variance_epsilon)
 
 
 def _runs(module: nn.Module, forwards: tuple[Any, ...]) -> bool:

@@ -24,9 +24,10 @@ from rocm_skinny.dispatch.operands import Unsupported, describe
 from rocm_skinny.dispatch.plan import Plan, expected_plan, refusal
 from rocm_skinny.dispatch.route import KERNEL_DTYPES, PLAIN_TENSORS, Router, Undecided, needs_torch
 from rocm_skinny.dispatch.table import Mode
+from rocm_skinny.dispatch.unfusing import unfused
 from rocm_skinny.dispatch.unpacking import unpacked_linear
 from rocm_skinny.kernels.format import DENSE
-from rocm_skinny.kernels.fusion import FUSION_SCHEMA, Fusion, epilogues, unfused
+from rocm_skinny.kernels.fusion import FUSION_SCHEMA, Fusion, epilogues
 from rocm_skinny.kernels.launcher import build_failure, capturing, gpu_of
 from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.kernels.problem import MAX_TOKENS, SKINNY_TOKENS, Problem

@@ -195,12 +195,17 @@ def test_what_cannot_be_followed_is_refused():
     for attempt, message in [
         (layer.weight.data_ptr, "no dense memory"),
         (lambda: torch.from_dlpack(layer.weight.data), "no dense memory"),
-        (lambda: torch.distributed.broadcast(layer.state_dict()["weight"], 0), "a collective"),
         (layer.weight.t_, "cannot reshape"),
         (lambda: setattr(layer.weight, "data", weight[:3]), "keeps its shape"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             attempt()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older collectives hide from a subclass")
+def test_a_collective_into_a_state_dict_is_refused():
+    with pytest.raises(RuntimeError, match="a collective"):
+        torch.distributed.broadcast(packed_layer()[0].state_dict()["weight"], 0)
 
 
 def test_copies_are_packed_and_apart(launches):

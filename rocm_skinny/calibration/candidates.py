@@ -10,7 +10,7 @@ from rocm_skinny.dispatch.database import Database
 from rocm_skinny.dispatch.rules import for_neighbours, is_rdna, rule_tile
 from rocm_skinny.kernels.format import PACKED12
 from rocm_skinny.kernels.problem import SKINNY_TOKENS, VECTOR_ELEMENTS, Problem
-from rocm_skinny.kernels.tile import CHUNKS, WAVE_MAX_TOKENS, Tile, fits
+from rocm_skinny.kernels.tile import CHUNKS, TILE_LABEL, WAVE_MAX_TOKENS, Tile, fits
 
 # On an H100, the best of this many comes within 1% of a full sweep.
 _SUGGESTIONS = 4
@@ -48,14 +48,21 @@ def _fused_tiles(problem: Problem, database: Database) -> list[Tile]:
     """What has won the plain matmul here, or is likely to. A norm costs taller tiles less."""
     plain, arch = replace(problem, fusion=""), database.arch
     raced = [entry.tile for entry in database.entries() if entry.problem == plain]
-    likely = dict.fromkeys(tile.without_prefetch for tile in [*raced, *few_tiles(plain, database)])
-    tiles = [t for tile in likely if (t := for_neighbours(tile, problem, arch))][:2]
-    if problem.fuses("norm") and tiles:
-        taller = replace(tiles[0], rows=2 * tiles[0].rows)
-        tiles += [
-            replace(taller, unroll=max(1, taller.unroll // 2)),
-            replace(taller, chunk=max(VECTOR_ELEMENTS, taller.chunk // 2)),
-        ]
+    heats = next((entry.heats for entry in database.suggestions(plain)), {})
+    runners_up = [
+        Tile.of(label)
+        for label in sorted(heats, key=heats.__getitem__)
+        if TILE_LABEL.fullmatch(label)
+    ]
+    likely = [tile.without_prefetch for tile in [*raced, *runners_up, *few_tiles(plain, database)]]
+    tiles = list(dict.fromkeys(filter(None, (for_neighbours(t, problem, arch) for t in likely))))[
+        :2
+    ]
+    if tiles and (problem.fuses("norm") or problem.fuses("halves")):
+        tiles += [tile for tile in runners_up if tile.rows > likely[0].rows][:2]
+    if tiles and problem.fuses("norm"):
+        tiles += [replace(tile, rows=2 * tile.rows) for tile in list(dict.fromkeys(likely))[:2]]
+        tiles += [tile for tile in runners_up if tile.rows > 2 * likely[0].rows][:1]
     tiles += filter(None, [rule_tile(problem, database.gpu)] * (not tiles))
     return [tile for tile in dict.fromkeys(tiles) if fits(tile, problem, arch)]
 

@@ -15,9 +15,9 @@ from tqdm import TMonitor
 
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.dispatch.table import Mode
+from rocm_skinny.dispatch.unfusing import Linear, unfused
 from rocm_skinny.dispatch.unpacking import unpacked_linear
 from rocm_skinny.kernels.format import DENSE
-from rocm_skinny.kernels.fusion import Linear, unfused
 from rocm_skinny.kernels.problem import Problem
 
 # A layer that Python calls has to hold its own on the GPU and on the host.

@@ -1,27 +1,20 @@
 """The stock path of a packed weight: unpack it, and call the library."""
 
-import logging
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from rocm_skinny import settings
-from rocm_skinny.arch import INTERPRETER
-from rocm_skinny.kernels.compiler import last_line
+from rocm_skinny.dispatch.proof import proven
 from rocm_skinny.kernels.format import PACKED12
-from rocm_skinny.kernels.launcher import capturing, gpu_of
 from rocm_skinny.kernels.lossless import decode, encode
 from rocm_skinny.kernels.packed import PackedWeight
 from rocm_skinny.kernels.problem import ELEMENT_BYTES, VECTOR_BYTES
 from rocm_skinny.kernels.unpack import launch_unpack
 from rocm_skinny.torch_internals import operators_intercepted
 
-logger = logging.getLogger("rocm_skinny")
 # Smaller pieces of a layer leave the library's last round of programs half empty.
 SCRATCH_BYTES = 256 << 20
-_kernel_works: dict[torch.device, bool] = {}
 
 
 def unpacked_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
@@ -52,35 +45,17 @@ def unpack_rows(weight: PackedWeight, rows: slice | None = None) -> Tensor:
 
 
 def _takes_kernel(planes: Tensor, table: Tensor) -> bool:
-    if planes.device not in _kernel_works and not capturing(planes):
-        _kernel_works[planes.device] = _check_kernel(planes.device)
     return (
-        _kernel_works.get(planes.device, False)
-        and len(planes) > 0
+        len(planes) > 0
         and planes.is_contiguous()
         and table.is_contiguous()
         and planes.data_ptr() % VECTOR_BYTES == 0
+        and proven(_kernel_is_right, planes)
     )
 
 
-def _check_kernel(device: torch.device) -> bool:
-    """Like a tile, it has to be right on this GPU before it is used."""
-    gpu = gpu_of(device)
-    if gpu is None or gpu == INTERPRETER or gpu.refusal or not settings.enabled():
-        return False
+def _kernel_is_right(device: torch.device) -> bool:
     generator = torch.Generator().manual_seed(0)
     sample = torch.randn(8, 4224, generator=generator, device="cpu").bfloat16()
     sample[:, 1::401] *= 2.0**-40
-    planes, table = (tensor.to(device) for tensor in encode(sample))
-    try:
-        with torch.cuda.device_of(planes):
-            cause = (
-                None if torch.equal(launch_unpack(planes, table).cpu(), sample) else "it is wrong"
-            )
-    except Exception as error:  # as without a C compiler
-        cause = last_line(error)
-    if cause:
-        logger.warning(
-            "rocm_skinny unpacks with torch, which is slow, and not its kernel: %s", cause
-        )
-    return not cause
+    return torch.equal(launch_unpack(*(t.to(device) for t in encode(sample))).cpu(), sample)

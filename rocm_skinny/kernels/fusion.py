@@ -5,7 +5,7 @@ kernels' result: they round x times the norm's weight, and then only the output.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -42,22 +42,6 @@ class Fusion(NamedTuple):
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Fusion":
         norm, gate, residual = (None if t is None else change(t) for t in self.tensors)
         return Fusion(norm, self.eps, self.halves, gate, residual)
-
-
-# Takes x, a weight, a bias, and a fusion or None.
-Linear = Callable[[Tensor, Any, Tensor | None, Fusion | None], Tensor]
-
-
-def unfused(linear: Linear, x: Tensor, weight: Any, bias: Tensor | None, fusion: Fusion) -> Tensor:
-    """One step back from the whole fusion: the norm on its own, or else the epilogues on theirs.
-
-    The norm costs a kernel more at each further token, while the epilogues cost it next to nothing.
-    """
-    if fusion.norm is None:
-        return epilogues(linear(x, weight, bias, None), fusion)
-    rest = Fusion(None, 0.0, *fusion[2:])
-    normed = F.rms_norm(x, x.shape[-1:], fusion.norm, fusion.eps)
-    return linear(normed, weight, bias, rest if rest.label else None)
 
 
 def epilogues(out: Tensor, fusion: Fusion) -> Tensor:

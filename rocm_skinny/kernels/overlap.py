@@ -57,4 +57,9 @@ def wait_for_inputs(
                     _prefetch(weight, stride, first, count, prefetch_bytes)
                 scales, share = scaling[0].to(tl.pointer_type(tl.int8)), scaling[6]
                 _prefetch(scales, share, program, tl.minimum(share, 1), share)
-        tl.inline_asm_elementwise(_WAIT, "=r", [], tl.int32, is_pure=False, pack=1)
+        wait()
+
+
+@triton.jit
+def wait() -> None:
+    tl.inline_asm_elementwise(_WAIT, "=r", [], tl.int32, is_pure=False, pack=1)

@@ -1,8 +1,9 @@
 """How a kernel divides its work, and the one check of whether that can work."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 from rocm_skinny.arch import Architecture
 from rocm_skinny.kernels.format import PACKED12
@@ -16,6 +17,7 @@ from rocm_skinny.kernels.problem import (
 )
 
 Body = Literal["wave", "matrix", "wide"]
+TILE_LABEL = re.compile(r"\w+( \d{1,9}){6}")
 WAVE_MAX_TOKENS = 5
 CHUNKS = (8, 16, 32)
 # The tokens that a program of the wide body may take.
@@ -64,6 +66,11 @@ class Tile:
     def label(self) -> str:
         """The fields in order, as in "wave 2 2 8 4 4 0"."""
         return " ".join(map(str, vars(self).values()))
+
+    @classmethod
+    def of(cls, label: str) -> "Tile":
+        body, *numbers = label.split()
+        return cls(cast(Body, body), *map(int, numbers))
 
     @property
     def without_prefetch(self) -> "Tile":

@@ -116,8 +116,11 @@ def test_a_norm_that_loses_its_race_runs_on_its_own(clock, restart, monkeypatch,
 
 
 @pytest.mark.gpu
-def test_a_chain_in_a_graph_waits_for_each_result():
-    weights, norm, start = randn(12, 1024, 1024) / 32, randn(1024), randn(1, 1024)
+def test_a_chain_in_a_graph_waits_for_each_result(dtype):
+    """In float16, the norm is a kernel of its own."""
+    weights, norm, start = (
+        t.to(dtype) for t in (randn(12, 1024, 1024) / 128, randn(1024), randn(1, 1024))
+    )
 
     def chain(pause):
         x = start
@@ -132,5 +135,5 @@ def test_a_chain_in_a_graph_waits_for_each_result():
     start.normal_()
     with kernels_run() as names:
         graph.replay()
-    assert len(names) == len(weights)
+    assert len(names) == len(weights) * (2 if dtype == torch.float16 else 1)
     assert torch.equal(out, chain(torch.cuda.synchronize))

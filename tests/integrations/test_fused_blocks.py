@@ -14,7 +14,8 @@ from tests.support import DEVICE
 
 FAMILIES = "llama", "mistral", "qwen2", "qwen3"
 A_BLOCK = {"norm": 4, "norm+gate": 1, "residual": 2}
-IDS = torch.tensor([[3, 14, 15]], device=DEVICE)
+# Enough logits for their errors to average out.
+IDS = torch.arange(3, 19, device=DEVICE)[None]
 
 
 @pytest.fixture(autouse=True)

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from rocm_skinny import Tile
 from rocm_skinny.kernels.fusion import Fusion
+from rocm_skinny.kernels.norm import launch_norm
 from rocm_skinny.kernels.problem import Problem
 from tests.kernels.test_formats import random_weight
 from tests.kernels.test_packed12 import packed12, with_escapes
@@ -86,3 +88,11 @@ def test_each_token_is_normed_on_its_own(tile):
     out = run_tile(tile, x, weight, None, fusion)
     assert_right(out[:3], x[:3], weight, None, fusion)
     assert out[3].isnan().all()
+
+
+@pytest.mark.parametrize("columns", [72, 2560])
+def test_the_norm_on_its_own(columns, dtype):
+    x, weight = randn(3, columns, dtype=dtype) * 50, randn(columns, dtype=dtype)
+    exact = F.rms_norm(x.double(), (columns,), weight.double(), 900)
+    out = launch_norm(x, weight, 900.0, ARCH.dependent_launch).double()
+    torch.testing.assert_close(out, exact, rtol=torch.finfo(dtype).eps, atol=1e-6)

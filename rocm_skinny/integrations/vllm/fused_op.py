@@ -9,9 +9,10 @@ from torch import Tensor
 
 from rocm_skinny.calibration.rivals import unfused_rival
 from rocm_skinny.dispatch.route import Router
+from rocm_skinny.dispatch.unfusing import unfused
 from rocm_skinny.integrations.vllm import op
 from rocm_skinny.integrations.vllm.kinds import Kind
-from rocm_skinny.kernels.fusion import FUSION_SCHEMA, Fusion, unfused
+from rocm_skinny.kernels.fusion import FUSION_SCHEMA, Fusion
 from rocm_skinny.kernels.packed import Weight
 
 _library = torch.library.Library("rocm_skinny", "FRAGMENT")

@@ -7,7 +7,10 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from rocm_skinny import settings
+from rocm_skinny.dispatch.unfusing import rms_norm
 from rocm_skinny.integrations.vllm import internals, op
 from rocm_skinny.integrations.vllm.fused_op import FusedKind, name_of
 from rocm_skinny.integrations.vllm.fusion_pass import FusionPass
@@ -31,6 +34,9 @@ def fuse(members: dict[str, list[Any]]) -> None:
                     weights[kind] = list(map(kind.weight_of, layers))
         settle(weights)
         op.kinds.update({kind.name: kind for kind in weights})
+        for weight, *_ in weights.values() if with_norm else ():
+            ones = torch.ones(weight.shape[1], dtype=weight.dtype, device=weight.device)
+            rms_norm(ones, ones, 1.0)  # so that the fallback is not compiled while serving
     if any(kind.problem.fusion and kind.tiles for kind in op.kinds.values()):
         internals.end_a_compile_range_at(SKINNY_TOKENS)
         _add_pass()

@@ -15,6 +15,7 @@ from rocm_skinny import __version__
 from rocm_skinny.integrations.vllm import fused_op, internals, logger, op, patterns
 from rocm_skinny.integrations.vllm.patterns import aten, value
 from rocm_skinny.kernels.fusion import Fusion
+from rocm_skinny.kernels.problem import SKINNY_TOKENS
 
 # Each takes x, the weight's tensors, the bias and the kind's name.
 _MATMULS = {
@@ -39,15 +40,19 @@ class FusionPass(internals.InductorPass):
 
 
 def _wins(matmul: Node, label: str) -> bool:
-    """At every token count being compiled. A norm, which falls back cheaply, at the first."""
+    """At every token count being compiled."""
     *_, bias, name = matmul.args
-    kind = op.kinds.get(fused_op.name_of(str(name), label))
-    counts = internals.tokens_being_compiled()
-    if kind is None or counts[-1] > kind.problem.most_tokens:
-        return False
-    return all(
-        (n, bias is not None) in kind.tiles for n in counts[: 1 if "norm" in label else None]
+    kind, counts = (
+        op.kinds.get(fused_op.name_of(str(name), label)),
+        internals.tokens_being_compiled(),
     )
+    return kind is not None and all((tokens, bias is not None) in kind.tiles for tokens in counts)
+
+
+def _takes_norm(matmul: Node, label: str) -> bool:
+    """Where it loses inside the matmul, the op runs it as a kernel of ours all the same."""
+    raced = fused_op.name_of(str(matmul.args[-1]), label) in op.kinds
+    return raced and internals.tokens_being_compiled()[-1] <= SKINNY_TOKENS
 
 
 def _fuse(matmul: Node) -> bool:
@@ -59,7 +64,7 @@ def _fuse(matmul: Node) -> bool:
         last, fusion = added[0], Fusion(residual=added[1])  # type: ignore[arg-type]
     if norm := patterns.norm_before(matmul):
         normed = fusion._replace(norm=norm.weight, eps=norm.eps)  # type: ignore[arg-type]
-        if _wins(matmul, normed.label):
+        if _takes_norm(matmul, normed.label):
             x, fusion = norm.x, normed
     sizes = [size if isinstance(size, int) else -1 for size in value(last).shape]
     if not fusion.label or sizes.count(-1) > 1:
