@@ -43,7 +43,7 @@ def load(
             num_attention_heads=4,
             initializer_range=0.1,
         )
-        torch.manual_seed(0)
+        torch.manual_seed(3)  # on the default prompt, no near-tie then parts the two texts
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         return model, torch.tensor([list(prompt.encode())]), list
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)

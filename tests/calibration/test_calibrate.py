@@ -28,8 +28,8 @@ def tiles(monkeypatch, clock):
     """The tiles that enter each race. WRONG drops the end of its result, and is the fastest."""
     entered, launch = [GOOD], Launch.__call__
 
-    def sabotaged(self, x, weight, bias, out):
-        launch(self, x, weight, bias, out)
+    def sabotaged(self, x, weight, bias, out, fusion=None):
+        launch(self, x, weight, bias, out, fusion)
         if self.tile.without_prefetch == WRONG:
             out[..., -1] = 0
 

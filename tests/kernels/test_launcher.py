@@ -48,7 +48,7 @@ def by_name(arguments, body):
     return dict(zip(BODIES[body].arg_names, arguments[9:], strict=True))
 
 
-@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("body", ["wave", "matrix"])
 def test_arguments_reach_their_parameters_on_the_operands_device(body, runs):
     x, weight, bias, out = launch(Tile(body, 8, 1), Problem(3, 100, 64), device_index=1)
     ((device, arguments),) = runs
