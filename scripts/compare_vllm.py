@@ -5,6 +5,7 @@ All engines start together on one GPU, and are then timed in turn, round by roun
 
 import argparse
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -70,7 +71,7 @@ class Tracer:
         return torch.cuda.memory_allocated() / 2**20
 
     def draw_normal_weights(self) -> None:
-        """vLLM's dummy weights are uniform, and have fewer escapes than real ones."""
+        """vLLM's dummy weights are uniform. Real ones have more escapes, and draw more power."""
         for parameter in self.get_model().parameters():  # type: ignore[attr-defined]
             if parameter.dim() == 2:
                 parameter.data.normal_(std=0.02)
@@ -120,7 +121,7 @@ class Engine:
             kv_cache_memory_bytes=max(2 << 30, most_sequences * (24 << 20)),
             worker_extension_cls=f"{Path(__file__).stem}.Tracer",
         )
-        if scheme == PACKED12:
+        if scheme not in SCHEMES:
             self.llm.collective_rpc("draw_normal_weights")
 
     def generate(self, batch: int, new_tokens: int, prompt_tokens: int = PROMPT_TOKENS) -> float:
@@ -198,8 +199,12 @@ def main() -> None:
     args = parser.parse_args()
     os.environ.update({BY_KERNEL: "1"} if args.by_kernel else {})
     most = max(args.batches)
-    engines = {model: [start(model, switch, most) for switch in "01"] for model in args.models}
-    everyone = [arm for arms in engines.values() for arm in arms]
+    once = functools.cache(start)  # a model and its packed form share their stock engine
+    engines = {
+        model: [once(model.removesuffix(f":{PACKED12}"), "0", most), once(model, "1", most)]
+        for model in args.models
+    }
+    everyone = {arm for arms in engines.values() for arm in arms}
     try:
         for arm in everyone:
             ask(arm, "prefill", PREFILL_TOKENS)

@@ -1,0 +1,47 @@
+"""RMSNorm on its own, for where a matmul is better off without it.
+
+torch's takes 3 to 5 us for one token on an H100, and breaks a chain of dependent launches.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rocm_skinny.kernels.overlap import wait
+
+MOST_COLUMNS = 16384
+
+
+def launch_norm(x: Tensor, weight: Tensor, eps: float, dependent_launch: bool) -> Tensor:
+    """For contiguous operands on the current device."""
+    out, columns = x.new_empty(x.shape), len(weight)
+    block = triton.next_power_of_2(columns)
+    options = {"launch_pdl": True} if dependent_launch else {}
+    skinny_norm[(x.numel() // columns,)](
+        x, weight, out, columns, eps, block, dependent_launch, num_warps=waves_for(block), **options
+    )
+    return out
+
+
+def waves_for(block: int) -> int:
+    return min(16, max(1, block // 512))
+
+
+@triton.jit
+def skinny_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    columns: tl.tensor,
+    eps: tl.tensor,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    column = tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0) * columns + column, column < columns
+    if DEPENDENT:
+        wait()
+    values = tl.load(x + at, inside, 0).to(tl.float32)
+    factors = tl.load(weight + column, inside).to(tl.float32)
+    normed = values * tl.rsqrt(tl.sum(values * values) / columns + eps) * factors
+    tl.store(out + at, normed.to(out.dtype.element_ty), inside)
