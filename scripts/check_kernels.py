@@ -11,16 +11,17 @@ import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import triton
 from triton.compiler import ASTSource
 
-from rocm_skinny.arch import ARCHITECTURES, Gpu, triton_release
+from rocm_skinny.arch import ARCHITECTURES, Architecture, Gpu, triton_release
 from rocm_skinny.calibration.candidates import around_the_rule
 from rocm_skinny.dispatch.plan import refusal
-from rocm_skinny.dispatch.rules import rule_tile
+from rocm_skinny.dispatch.rules import is_rdna, rule_tile
 from rocm_skinny.dispatch.table import steps_of
-from rocm_skinny.kernels import unpack
+from rocm_skinny.kernels import norm, unpack
 from rocm_skinny.kernels.build import target_of
 from rocm_skinny.kernels.code import (
     Code,
@@ -39,6 +40,7 @@ REPORTS = Path(__file__).parents[1] / "kernels"
 MOST_RDNA_REGISTERS = 128
 # Instructions per 16 weight bytes on gfx1151 in bf16, by token count.
 STRIX_HALO_BUDGET = {1: 12, 5: 40}
+STRIX_HALO_NORM_BUDGET = {1: 48, 5: 192}
 # The same for a packed weight, in either dtype: what the GPU can issue while the bytes arrive.
 DECODE_BUDGETS = {
     "gfx1151": dict.fromkeys(range(1, 6), 448),
@@ -59,6 +61,12 @@ TILED_FORMATS = (
     *("int8-marlin", "fp8-marlin", "fp8-g128-marlin"),
 )
 FORMATS = DENSE, *ROW_FORMATS, *TILED_FORMATS, PACKED12
+# Between them, these have the prologue and both ways to store. The others add one load.
+FUSIONS = "norm+halves", "residual"
+UNFUSED = "none"
+FUSED_TOKENS = 1, 5, 8, 16
+# A usual hidden size, and the longest row.
+NORM_COLUMNS = 2560, norm.MOST_COLUMNS
 # On both sides of every threshold in the rules; rows are multiples of the compute units.
 ROWS_PER_UNIT = 1, 4, 5, 32, 33, 36, 48, 49, 96
 IN_FEATURES = 64, 128, 256, 512, 1000, 1001, 1024, 2048, 4096, 2**17
@@ -71,7 +79,7 @@ _AMD_WAIT = "vmcnt|s_wait_loadcnt"
 _MOST_BATCHES = 3
 
 
-def selectable(gpu: Gpu, token_counts: Sequence[int], form: str) -> list[Variant]:
+def selectable(gpu: Gpu, token_counts: Sequence[int], form: str, fusion: str = "") -> list[Variant]:
     assert gpu.arch is not None
     variants = set()
     for tokens, dtype, has_bias, aligned in itertools.product(
@@ -79,10 +87,27 @@ def selectable(gpu: Gpu, token_counts: Sequence[int], form: str) -> list[Variant
     ):
         for rows, extra, in_features in itertools.product(ROWS_PER_UNIT, (0, 1), IN_FEATURES):
             shape = rows * gpu.compute_units + extra, in_features
-            problem = Problem(tokens, *shape, dtype, has_bias, aligned, format=form)
+            problem = Problem(tokens, *shape, dtype, has_bias, aligned, format=form, fusion=fusion)
             if not refusal(problem, gpu) and (tile := rule_tile(problem, gpu)):
                 variants.add(Variant.of(tile, problem, gpu.arch))
     return sorted(variants, key=lambda variant: tuple(vars(variant).values()))
+
+
+def fused_variants(
+    gpu: Gpu, token_counts: Sequence[int], form: str, fusion: str, everything: bool
+) -> list[Variant]:
+    """The rule's tiles for a large weight in bf16, unless `everything` is wanted."""
+    assert gpu.arch is not None
+    if everything:
+        return selectable(gpu, token_counts, form, fusion)
+    shape = max(ROWS_PER_UNIT) * gpu.compute_units, LONG_ROW
+    problems = [Problem(tokens, *shape, format=form, fusion=fusion) for tokens in token_counts]
+    variants = [
+        Variant.of(tile, problem, gpu.arch)
+        for problem in problems
+        if not refusal(problem, gpu) and (tile := rule_tile(problem, gpu))
+    ]
+    return list(dict.fromkeys(variants))
 
 
 def packed12_variants(
@@ -144,9 +169,13 @@ def requirements(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
 
 def _nvidia(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
     if variant.dependent_launch:
-        yield "no load before the wait", count("LDG", before("ACQBULK", code.instructions)) == 0
+        yield _waits_before_loading(code)
     if variant.vectorised and not variant.stages_x and variant.body != "wide":
         yield "no shared memory in the loop", count(r"\b(STS|LDS|BAR)", code.loop) == 0
+
+
+def _waits_before_loading(code: Code) -> tuple[str, bool]:
+    return "no load before the wait", count("LDG", before("ACQBULK", code.instructions)) == 0
 
 
 def _amd(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
@@ -157,7 +186,8 @@ def _amd(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
         step_bytes *= PLANES.value
         waits = [i for i, line in enumerate(code.loop) if re.search(_AMD_WAIT, line)]
         trips = sum(bool(load_widths(code.loop[a:b])) for a, b in itertools.pairwise(waits))
-        yield "x loaded in batches", trips <= _MOST_BATCHES * variant.unroll
+        most = _MOST_BATCHES + ("norm" in variant.fusion)  # whose weight is like another token
+        yield "x loaded in batches", trips <= most * variant.unroll
     if variant.vectorised:
         early = before(_AMD_WAIT, code.loop)
         in_flight = weight_bytes_loaded(early)
@@ -169,6 +199,8 @@ def _amd(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
     # One dot2 takes two weights, and a dual instruction holds two dot2.
     bits = Problem(1, 1, 1, format=variant.format).weight_bits
     wanted = weight_bytes_loaded(code.loop) * 4 // bits * variant.token_slots
+    if "norm" in variant.fusion:  # the squares are like another row
+        wanted += wanted // variant.rows
     dot2s = count(r"v_(dual_)?dot2", code.loop)
     if variant.has_dot2:
         yield "every product through dot2", dot2s == wanted > 0
@@ -177,7 +209,10 @@ def _amd(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
     if variant.arch_name != "gfx1030":
         yield "a DPP reduction", count("row_shr", code.instructions) > 0
     if variant.arch_name.startswith(("gfx11", "gfx12")):
-        yield "no LDS", count("^ds_", code.instructions) == code.shared_bytes == 0
+        # After the loop, neighbours pass sums between lanes. That instruction takes no memory.
+        lds = "^ds_(?!bpermute)" if variant.fusion else "^ds_"
+        uses = count(lds, code.instructions) + count("^ds_", code.loop)
+        yield "no LDS", uses == code.shared_bytes == 0
         yield f"at most {MOST_RDNA_REGISTERS} VGPRs", code.registers <= MOST_RDNA_REGISTERS
     if budget := _budgets(variant).get(variant.token_slots):
         yield f"at most {budget} instructions", code.instructions_per_vector <= budget
@@ -185,9 +220,12 @@ def _amd(variant: Variant, code: Code) -> Iterator[tuple[str, bool]]:
 
 def _budgets(variant: Variant) -> dict[int, int]:
     if variant.format != DENSE:
-        return DECODE_BUDGETS.get(variant.arch_name, {})
+        # Where a norm's arithmetic does not hide behind the loads, it loses its race.
+        return {} if "norm" in variant.fusion else DECODE_BUDGETS.get(variant.arch_name, {})
     strix_halo = (variant.arch_name, variant.dtype) == ("gfx1151", "bfloat16")
-    return STRIX_HALO_BUDGET if strix_halo and variant.vectorised else {}
+    if not (strix_halo and variant.vectorised):
+        return {}
+    return STRIX_HALO_NORM_BUDGET if "norm" in variant.fusion else STRIX_HALO_BUDGET
 
 
 def count(pattern: str, instructions: list[str]) -> int:
@@ -221,25 +259,66 @@ def check(variant: Variant) -> tuple[dict[str, object], list[str]]:
     return row, [name for name, holds in requirements(variant, code) if not holds]
 
 
+def _may_spill(variant: Variant) -> bool:
+    """With a norm, gfx11's smallest matrix tile for 4-bit codes takes about all 256 VGPRs."""
+    four_bits = variant.quantised and format_of(variant.format).bits == 4
+    normed_matrix = variant.body == "matrix" and "norm" in variant.fusion
+    return four_bits and normed_matrix and variant.arch_name.startswith("gfx11")
+
+
 def _only_short_of_registers(broken: list[str]) -> bool:
     return all(re.search("spills|VGPRs", requirement) for requirement in broken)
 
 
-def check_unpack(arch_name: str) -> list[str]:
-    """The requirements that the unpacking kernel breaks, with the hints that a launch gives it."""
-    kernel, arch, broken = unpack.skinny_unpack, ARCHITECTURES[arch_name], set()
-    signature = dict.fromkeys(kernel.arg_names, "i32") | {"WORDS": "constexpr"}
-    signature |= dict.fromkeys(["weight", "table", "out"], "*i32")
+def launched_codes(
+    kernel: Any, arch_name: str, types: dict[str, str], aligned: Sequence[str], **settings: Any
+) -> Iterator[Code]:
+    """With the hints that Triton's own launch gives. `settings` are constexprs and options."""
+    fixed = {name: settings.pop(name) for name in kernel.arg_names if name in settings}
+    signature = dict.fromkeys(kernel.arg_names, "i32") | types | dict.fromkeys(fixed, "constexpr")
     # On AMD, tensors of under 2 GiB get buffer instructions.
-    for extent in [[], [["tt.pointer_range", 32]]] if arch.backend == "hip" else [[]]:
-        aligned = [["tt.divisibility", VECTOR_BYTES], *extent]
-        hints = {"weight": aligned, "table": extent, "out": aligned}
-        places = {(kernel.arg_names.index(name),): hint for name, hint in hints.items()}
-        source = ASTSource(kernel, signature, {"WORDS": unpack.WORDS}, places)
-        options = {"num_warps": unpack.WAVES, "enable_fp_fusion": True}
-        code = code_of(triton.compile(source, target=target_of(arch_name), options=options))
-        broken |= {name for name, holds in unpack_requirements(code, arch.lanes) if not holds}
+    for small in (False, True) if ARCHITECTURES[arch_name].backend == "hip" else (False,):
+        hints = {
+            (index,): [["tt.divisibility", VECTOR_BYTES]] * (name in aligned)
+            + [["tt.pointer_range", 32]] * (small and kind.startswith("*"))
+            for index, (name, kind) in enumerate(signature.items())
+        }
+        source = ASTSource(kernel, signature, fixed, hints)
+        options = settings | {"enable_fp_fusion": True}
+        yield code_of(triton.compile(source, target=target_of(arch_name), options=options))
+
+
+def check_unpack(arch_name: str) -> list[str]:
+    """The requirements that the unpacking kernel breaks."""
+    types, lanes = dict.fromkeys(["weight", "table", "out"], "*i32"), ARCHITECTURES[arch_name].lanes
+    settings = {"WORDS": unpack.WORDS, "num_warps": unpack.WAVES}
+    codes = launched_codes(unpack.skinny_unpack, arch_name, types, ["weight", "out"], **settings)
+    return sorted(
+        {n for code in codes for n, holds in unpack_requirements(code, lanes) if not holds}
+    )
+
+
+def check_norm(arch_name: str) -> list[str]:
+    """The requirements that the norm's own kernel breaks."""
+    arch, broken, tensors = ARCHITECTURES[arch_name], set(), ["x", "weight", "out"]
+    for columns, pointer in itertools.product(NORM_COLUMNS, ("*bf16", "*fp16")):
+        block = triton.next_power_of_2(columns)
+        types = dict.fromkeys(tensors, pointer) | {"eps": "fp32"}
+        settings = {"BLOCK": block, "DEPENDENT": arch.dependent_launch}
+        settings |= {"num_warps": norm.waves_for(block)}
+        aligned = [*tensors, "columns"]
+        for code in launched_codes(norm.skinny_norm, arch_name, types, aligned, **settings):
+            broken |= {name for name, holds in norm_requirements(code, arch) if not holds}
     return sorted(broken)
+
+
+def norm_requirements(code: Code, arch: Architecture) -> Iterator[tuple[str, bool]]:
+    yield "no spills", code.spilled_bytes == 0
+    yield "16-byte loads", set(load_widths(code.instructions)) == {VECTOR_BYTES}
+    if is_rdna(arch):
+        yield f"at most {MOST_RDNA_REGISTERS} VGPRs", code.registers <= MOST_RDNA_REGISTERS
+    if arch.dependent_launch:
+        yield _waits_before_loading(code)
 
 
 def unpack_requirements(code: Code, lanes: int) -> Iterator[tuple[str, bool]]:
@@ -254,15 +333,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", nargs="+", choices=names, default=names)
     parser.add_argument(
-        "--tokens", nargs="+", type=int, help="by default 1 to 16, or packed12's steps"
+        "--tokens",
+        nargs="+",
+        type=int,
+        help="by default 1 to 16, or steps for packed12 and fusions",
     )
     parser.add_argument(
         "--format", nargs="+", default=["*"], help=f"patterns for {', '.join(FORMATS)}"
     )
     parser.add_argument(
+        "--fusion",
+        nargs="+",
+        choices=[UNFUSED, *FUSIONS, "norm", "halves", "gate", "norm+gate"],
+        default=[UNFUSED, *FUSIONS],
+        help="the neighbours. A norm also stands for its own kernel",
+    )
+    parser.add_argument(
         "--all",
         action="store_true",
-        help="every tile of a packed format, and packed12's race candidates",
+        help="every tile of a packed format or a fusion, and packed12's race candidates",
     )
     parser.add_argument(
         "--write", action="store_true", help=f"rewrite these formats' rows in {REPORTS}"
@@ -271,6 +360,9 @@ def main() -> None:
     if unknown := [pattern for pattern in args.format if not fnmatch.filter(FORMATS, pattern)]:
         parser.error(f"no format matches {', '.join(unknown)}")
     formats = [f for f in FORMATS if any(fnmatch.fnmatch(f, pattern) for pattern in args.format)]
+    if args.write and UNFUSED not in args.fusion:
+        parser.error(f"the reports are of --fusion {UNFUSED}")
+    fusions = [fusion for fusion in args.fusion if fusion != UNFUSED]
     failures = 0
     with ProcessPoolExecutor() as pool:
         for name in args.arch:
@@ -280,7 +372,17 @@ def main() -> None:
                 continue
             variants: list[Variant] = []
             rivals = set()
+            if any("norm" in fusion for fusion in fusions) and (broken := check_norm(name)):
+                failures += 1
+                print(f"{name}: the norm's kernel fails {broken}")
             for form in formats:
+                if form in TILED_FORMATS and ARCHITECTURES[name].backend != "cuda":
+                    continue
+                for fusion in fusions:
+                    counts = args.tokens or FUSED_TOKENS
+                    variants += fused_variants(gpu, counts, form, fusion, args.all)
+                if UNFUSED not in args.fusion:
+                    continue
                 if form == PACKED12:
                     ruled = packed12_variants(gpu, args.tokens or steps_of(form), args.all)
                     variants += ruled
@@ -288,21 +390,27 @@ def main() -> None:
                     if broken := check_unpack(name):
                         failures += 1
                         print(f"{name}: the unpacking kernel fails {broken}")
-                elif form not in TILED_FORMATS or ARCHITECTURES[name].backend == "cuda":
+                else:
                     every = selectable(gpu, args.tokens or range(1, SKINNY_TOKENS + 1), form)
                     variants += every if args.all or form == DENSE else sample(every)
             results = list(pool.map(check, variants))
             for variant, (row, broken) in zip(variants, results, strict=True):
-                if variant in rivals and broken and _only_short_of_registers(broken):
-                    print(f"{name}: a race is left to judge a candidate that fails {broken}: {row}")
+                fault = f"fails {broken}: {row | {'fusion': variant.fusion}}"
+                excused = variant in rivals or _may_spill(variant)
+                if excused and broken and _only_short_of_registers(broken):
+                    print(f"{name}: a race is left to judge a candidate that {fault}")
                 elif broken:
                     failures += 1
-                    print(f"{name}: fails {broken}: {row}")
+                    print(f"{name}: {fault}")
             print(f"{name}: {len(variants)} binaries checked", flush=True)
             if args.write:
                 # A tile that is checked with and without a bias is reported once.
                 both = DENSE, PACKED12
-                rows = [row for row, _ in results if not (row["format"] in both and row["bias"])]
+                rows = [
+                    row
+                    for variant, (row, _) in zip(variants, results, strict=True)
+                    if not (variant.fusion or (variant.format in both and variant.has_bias))
+                ]
                 write_report(REPORTS / f"{name}.csv", rows, formats)
     raise SystemExit(f"{failures} binaries failed" if failures else 0)
 

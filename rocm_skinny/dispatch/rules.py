@@ -43,6 +43,8 @@ def for_neighbours(tile: Tile, problem: Problem, arch: Architecture) -> Tile | N
     if tile.rows % 2 and (problem.fuses("halves") or problem.fuses("norm")):
         shorter = max(1, tile.unroll // 2) if tile.rows == 1 else tile.unroll
         tile = replace(tile, rows=max(2, tile.rows - 1), unroll=shorter)
+    if is_rdna(arch) and tile.body == "matrix" and problem.quantisation and problem.fuses("norm"):
+        tile = replace(tile, unroll=1)  # the squares take the registers of a second run
     return tile if fits(tile, problem, arch) else None
 
 

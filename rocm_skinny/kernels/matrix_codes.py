@@ -7,6 +7,7 @@ sums, so no weight is ever rounded.
 import triton
 import triton.language as tl
 
+from rocm_skinny.kernels import amd
 from rocm_skinny.kernels.bitmap import move, regroup
 from rocm_skinny.kernels.formats import decode
 from rocm_skinny.kernels.memory import load
@@ -177,6 +178,8 @@ def quantised_step(
         inputs = _load_inputs(x, strides[0], tokens, at, in_features, MASKED, V)
         if V.norm:
             squares = add_squares(squares, _operand(inputs, F.to_inputs, V), V)
+            if V.backend == "hip":
+                amd.fence()  # or LLVM holds both forms of x at once, and RDNA spills
             norm = _load_inputs(fused[0], 0, 1, at, in_features, MASKED, V)
             inputs = weighted_word(inputs, norm, V)
         inputs = _operand(inputs, F.to_inputs, V)

@@ -6,7 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-/* The arguments of the next launches, which the test sets: p for a pointer, and i for an int. */
+/* The arguments of the next launches, which the test sets: p for a pointer, and i for an int
+ * or a float's bits. */
 char argument_kinds[32];
 
 static hipError_t succeed(void) { return hipSuccess; }

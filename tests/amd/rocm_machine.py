@@ -22,6 +22,7 @@ GPUS = [("gfx1151", 20), ("gfx942:sramecc+:xnack-", 304)]
 ELF_MACHINES = 0x4A, 0x4C
 LANES = 32, 64
 STREAMS = 0x1000, 0x2000
+EPS = 1e-5
 current = threading.local()
 
 
@@ -69,23 +70,42 @@ def main(folder):
         int4: (codes, 528, [scales.data_ptr(), zeros.data_ptr(), 1, 100, 20, 1, 0]),
         fp8: (codes, 528, [fp8.scales.data_ptr(), 0, 16, 1, 16, 1, 0]),
     }
-    launches = (0, 1, int4), (1, 8, fp8), *itertools.product((0, 1), (1, 8), [dense])
-    for index, tokens, weight in launches:
+    norm, gate, residual = (torch.zeros(shape).bfloat16() for shape in (2048, (8, 100), (1, 50)))
+    eps_bits = torch.tensor(EPS).view(torch.int32).item()
+    # The keywords of `linear`, and the kernel's `fused`.
+    neighbours = {
+        "": ({}, []),
+        "norm+halves+residual": (
+            {"norm_weight": norm, "norm_eps": EPS, "gate": True, "residual": residual},
+            [norm.data_ptr(), eps_bits, 0, residual.data_ptr()],
+        ),
+        "gate": ({"gate": gate, "norm_eps": EPS}, [0, eps_bits, gate.data_ptr(), 0]),
+    }
+    launches = [
+        (0, 1, dense, "norm+halves+residual"),
+        (1, 8, fp8, "gate"),
+        (0, 1, int4, ""),
+        (1, 8, fp8, ""),
+        *itertools.product((0, 1), (1, 8), [dense], [""]),
+    ]
+    for index, tokens, weight, label in launches:
         database_of(torch.device("cuda", index)).exempt = True  # nothing runs, so nothing can race
         # The tensors stay on the CPU, and are said to be on the GPU.
         on_gpu = mock.patch.object(torch.Tensor, "device", torch.device("cuda", index))
         x, bias = torch.zeros(tokens, 2048).bfloat16(), torch.zeros(100).bfloat16()
         rows, stride, scaling = stored[weight]
-        argument_kinds.value = b"ppppiiiiiiiii" + (b"ppiiiii" if scaling else b"")
+        keywords, fused = neighbours[label]
+        argument_kinds.value = b"ppppiiiiiiiii" + b"ppiiiii" * bool(scaling) + b"pipp" * bool(fused)
         with on_gpu:
-            tile, out = explain(x, weight, bias).tile, linear(x, weight, bias)
+            tile = explain(x, weight, bias, **keywords).tile
+            out = linear(x, weight, bias, **keywords)
         scalars = [tokens, 100, 2048, 2048 * (tokens > 1), stride, 100 * (tokens == 1), 1, 0, 0]
         expected = {
             "machine": ELF_MACHINES[index],
             "programs": tile.programs(100),
             "threads": tile.waves * LANES[index],
             "stream": STREAMS[index],
-            "arguments": [t.data_ptr() for t in (x, rows, bias, out)] + scalars + scaling,
+            "arguments": [t.data_ptr() for t in (x, rows, bias, out)] + scalars + scaling + fused,
         }
         print(json.dumps(expected), flush=True)
         assert torch.cuda.current_device() == 0

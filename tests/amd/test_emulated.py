@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from rocm_skinny import Tile, pack
 from rocm_skinny.arch import Gpu
@@ -18,16 +19,17 @@ from rocm_skinny.kernels.reference import error_ratio
 from rocm_skinny.kernels.variant import Variant
 from scripts.check_kernels import ROW_FORMATS
 from tests.amd.emulator import Fault, Memory, launch
+from tests.kernels.test_fused import fusion_of
 
 
 def rule_for(problem, arch):
     return expected_plan(problem, Gpu(arch, compute_units=1)).tile  # a few rows reach every rule
 
 
-def run(assemble, arch, tile, problem, x, weight, bias=None, gap=0, plant=lambda text: text):
+def run(assemble, arch, tile, problem, x, weight, bias=None, gap=0, plant=str, fusion=None):
     """Every buffer ends at its last element, and has `gap` elements between its rows."""
     gpu, memory = Gpu(arch, compute_units=1), Memory()
-    out = x.new_full((problem.tokens, problem.out_features), torch.nan)
+    out = x.new_full((problem.tokens, problem.outputs), torch.nan)
 
     def place(tensor, gap=0, misalignment=0):
         """The address, and the stride of the rows in elements."""
@@ -46,12 +48,16 @@ def run(assemble, arch, tile, problem, x, weight, bias=None, gap=0, plant=lambda
     operands = [place(tensor, gap, 0 if problem.rows_aligned else 2) for tensor in (x, stored)]
     pointers, strides = zip(*operands, place(bias), place(out), strict=True)
     scalars = kernel_scalars(tile, problem, Strides(*strides[:3], 1), gpu)
+    arguments = [*pointers, *scalars, *scaling]
+    if fusion:
+        norm, gate, residual = (place(t)[0] for t in fusion.mapped(torch.atleast_2d).tensors)
+        arguments += [norm, fusion.eps, gate, residual]
     assembly = plant(assemble(Variant.of(tile, problem, gpu.arch)))
-    launch(assembly, memory, [*pointers, *scalars, *scaling], tile.programs(problem.out_features))
+    launch(assembly, memory, arguments, tile.programs(problem.out_features))
     return out
 
 
-def emulate(assemble, arch, problem, gap=0, plant=lambda text: text, tile=None):
+def emulate(assemble, arch, problem, gap=0, plant=str, tile=None):
     """The error ratio on random operands, by default of the rule's binary."""
     dtype = getattr(torch, problem.dtype)
     x = torch.randn(problem.tokens, problem.in_features).to(dtype)
@@ -59,9 +65,16 @@ def emulate(assemble, arch, problem, gap=0, plant=lambda text: text, tile=None):
         weight = Scratch(x.device).packed(problem)
     else:
         weight = torch.randn(problem.shape).to(dtype)
+    if problem.format == PACKED12:
+        weight[:, [5, -1]] *= 2.0**-40  # which makes escapes
+        weight = pack(weight, PACKED12)
     bias = torch.randn(len(x), len(weight)).to(dtype) if problem.has_bias else None
-    out = run(assemble, arch, tile or rule_for(problem, arch), problem, x, weight, bias, gap, plant)
-    return error_ratio(out, x, weight, bias)
+    fusion = (
+        fusion_of(problem.fusion, x, len(weight)).mapped(Tensor.cpu) if problem.fusion else None
+    )
+    tile = tile or rule_for(problem, arch)
+    out = run(assemble, arch, tile, problem, x, weight, bias, gap, plant, fusion)
+    return error_ratio(out, x, weight, bias, fusion)
 
 
 ARCHS = "gfx1151", "gfx1150", "gfx1100", "gfx1201"
@@ -192,6 +205,26 @@ def test_the_emulated_dot2_flushes_a_subnormal_weight(assemble):
     weight, x = torch.zeros(2, 128).bfloat16(), torch.full((1, 128), 2.0**100).bfloat16()
     weight[:, 0] = torch.tensor([1, 0.5]) * SMALLEST_NORMAL
     assert run_packed12(assemble, "gfx1151", x, weight).tolist() == [[2.0**-26, 0]]
+
+
+@pytest.mark.parametrize(
+    ("arch", "form", "tokens", "label", "rows"),
+    [
+        ("gfx1151", "dense", 1, "norm+halves", 4),
+        ("gfx1151", PACKED12, 1, "norm+gate", 2),
+        ("gfx1151", "int4-g128-zeros", 1, "norm+residual", 2),
+        ("gfx1201", "dense", 2, "norm+halves", 4),
+        ("gfx1201", PACKED12, 1, "residual", 2),
+        ("gfx1201", "int4-g128-zeros", 1, "halves", 4),
+    ],
+)
+def test_neighbours(assemble, arch, form, tokens, label, rows):
+    """Whole steps, a tail and a ragged last program."""
+    dtype_name = "bfloat16" if "norm" in label or form == PACKED12 else "float16"
+    tile = Tile("wave", rows, unroll=1)
+    shape = 10 if "halves" in label else 7, 2048 + 160
+    problem = Problem(tokens, *shape, dtype_name, tokens > 1, format=form, fusion=label)
+    assert emulate(assemble, arch, problem, gap=8 * (form != PACKED12), tile=tile) <= 1
 
 
 STRIX_HALO = Problem(2, 3, 2880, has_bias=True)

@@ -10,12 +10,19 @@ from rocm_skinny.arch import ARCHITECTURES
 from rocm_skinny.kernels.code import Code
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.variant import Variant
-from scripts.check_kernels import FORMATS, REPORTS, requirements, unpack_requirements, write_report
+from scripts.check_kernels import (
+    FORMATS,
+    REPORTS,
+    norm_requirements,
+    requirements,
+    unpack_requirements,
+    write_report,
+)
 from tests.support import python
 
 
-def binaries_checked(options, triton_path):
-    command = "scripts/check_kernels.py", *options.split()
+def binaries_checked(options, triton_path, fusion="none"):
+    command = "scripts/check_kernels.py", *options.split(), "--fusion", fusion
     done = python(*command, TRITON_INTERPRET=None, PYTHONPATH=triton_path)
     return min(map(int, re.findall(r"(\d+) binaries checked", done.stdout)))
 
@@ -42,6 +49,11 @@ def test_quantised_formats_compile_to_the_right_code(options, triton_path):
 @pytest.mark.parametrize("options", ["gfx1151 --tokens 1 16 64", "sm89 --tokens 1 32"])
 def test_packed12_compiles_to_the_right_code(options, triton_path):
     assert binaries_checked(f"--format packed12 --arch {options}", triton_path)
+
+
+def test_neighbours_compile_to_the_right_code():
+    options = "--arch gfx1151 --tokens 1 16 --format dense"
+    assert binaries_checked(options, None, "norm+halves") == 2
 
 
 def test_a_report_keeps_the_rows_of_other_formats(tmp_path):
@@ -133,7 +145,32 @@ def test_the_check_catches_narrow_loads_in_the_unpacking_kernel(load, holds):
     assert all(dict(unpack_requirements(code, lanes=32)).values()) == holds
 
 
-def assert_breaks_only(broken, code, form="dense", arch="gfx1151", tile=WAVE):
-    variant = Variant.of(tile, Problem(1, 8, 32, format=form), ARCHITECTURES[arch])
+GATHER = "ds_bpermute_b32 v0, v2, v0"
+
+
+@pytest.mark.parametrize(
+    ("change", "broken"),
+    [
+        ({}, None),
+        ({"instructions": [*GOOD.instructions, GATHER]}, None),
+        ({"instructions": [*GOOD.instructions, "ds_load_b32 v0, v2"]}, "no LDS"),
+        ({"loop": [*GOOD.loop, *DOT2, GATHER]}, "no LDS"),
+        ({"loop": GOOD.loop}, "dot2"),
+        ({"loop": GOOD.loop + DOT2 + ["s_nop 0"] * 80}, "at most 48 instructions"),
+    ],
+)
+def test_the_check_catches_bad_code_for_a_fused_norm(change, broken):
+    code = dataclasses.replace(GOOD, **{"loop": GOOD.loop + DOT2} | change)
+    assert_breaks_only(broken, code, fusion="norm")
+
+
+@pytest.mark.parametrize(("load", "holds"), [(X_LOAD, True), (SCALE, False)])
+def test_the_check_catches_narrow_loads_in_the_norms_kernel(load, holds):
+    code = dataclasses.replace(GOOD, instructions=[X_LOAD, load])
+    assert all(dict(norm_requirements(code, ARCHITECTURES["gfx1151"])).values()) == holds
+
+
+def assert_breaks_only(broken, code, form="dense", arch="gfx1151", tile=WAVE, fusion=""):
+    variant = Variant.of(tile, Problem(1, 8, 32, format=form, fusion=fusion), ARCHITECTURES[arch])
     failed = [name for name, holds in requirements(variant, code) if not holds]
     assert [broken in name for name in failed] == ([True] if broken else [])

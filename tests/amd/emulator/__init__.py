@@ -1,8 +1,8 @@
 """Runs the wave body's gfx11 and gfx12 assembly on the CPU, one 32-lane wave to a program.
 
 It raises Fault on any byte outside a buffer's rows and on anything that it does not know.
-Time, wait counters, hazards, caches and the last bits of dot2 are not modelled. As on RDNA,
-the bf16 dot2 reads a subnormal as zero.
+Time, wait counters, hazards, caches, a division's scaling and the last bits of dot2, exp and rsq
+are not modelled. As on RDNA, the bf16 dot2 reads a subnormal as zero.
 """
 
 import re
@@ -19,7 +19,7 @@ __all__ = ["Fault", "Memory", "launch"]
 
 
 def launch(assembly, memory, arguments, programs):
-    """`arguments` are the kernel's own, as integers; they go where its metadata says."""
+    """`arguments` are the kernel's own, as numbers; they go where its metadata says."""
     if not amd_keeps_subnormals(assembly):
         raise Fault("the kernel flushes subnormals, and the arithmetic here keeps them")
     lines, labels = amd_listing(assembly)
@@ -27,7 +27,8 @@ def launch(assembly, memory, arguments, programs):
     block = bytearray(_directive(assembly, "kernarg_size"))
     slots = re.findall(r"\.offset: +(\d+)\s+\.size: +(\d+)", assembly)
     for (offset, size), value in zip(slots, arguments, strict=False):
-        struct.pack_into({"4": "<i", "8": "<Q"}[size], block, int(offset), value)
+        layout = "<f" if isinstance(value, float) else {"4": "<i", "8": "<Q"}[size]
+        struct.pack_into(layout, block, int(offset), value)
     address = memory.add(np.frombuffer(block, np.uint8)[None])
     # gfx12 passes the program's number in ttmp9, and gfx11 after the user's registers.
     is_gfx12 = re.search(r"amdgcn_target.*gfx12", assembly)

@@ -44,6 +44,12 @@ def _permute(a, b, selectors):
     return result
 
 
+def _fix_quotient(quotient, divisor, dividend):
+    """The last step of a division, which supplies the results for zeros, infinities and NaN."""
+    exact = real(dividend) / real(divisor)
+    return np.where(np.isfinite(exact) & (exact != 0), quotient, bits(exact))
+
+
 def half_bits(values):
     return values.astype(np.float16).view(np.uint16).astype(np.uint32)
 
@@ -74,6 +80,7 @@ OPERATIONS = {
     "lshl_or_b32": lambda a, b, c: a << (b & 31) | c,
     "and_or_b32": lambda a, b, c: a & b | c,
     "bfe_u32": lambda a, b, c=None: _extract(a, b, b >> 16 & 127 if c is None else c & 31),
+    "bfe_i32": lambda a, b: signed(a << 32 - (b & 31) - (b >> 16)) >> 32 - (b >> 16),
     "bfi_b32": lambda a, b, c: a & b | ~a & c,
     "bitset0_b32": lambda a, b: b & ~(1 << (a & 31)),
     "brev_b32": lambda a: sum((a >> i & 1) << 31 - i for i in range(32)),
@@ -82,11 +89,18 @@ OPERATIONS = {
     "cvt_f32_f16": lambda a: bits(half(a)),
     "cvt_f16_f32": lambda a: half_bits(real(a)),
     "add_f32": lambda a, b: bits(real(a) + real(b)),
+    "sub_f32": lambda a, b: bits(real(a) - real(b)),
     "mul_f32": lambda a, b: bits(real(a) * real(b)),
     **dict.fromkeys(
-        ["fma_f32", "fmac_f32", "fmaak_f32", "fmamk_f32"],
+        ["fma_f32", "fmac_f32", "fmaak_f32", "fmamk_f32", "div_fmas_f32"],
         lambda a, b, c: bits(real(a) * real(b) + real(c)),
     ),
+    "div_fixup_f32": _fix_quotient,
+    "rcp_f32": lambda a: bits(1 / real(a)),
+    "rsq_f32": lambda a: bits(real(a) ** -0.5),
+    "exp_f32": lambda a: bits(np.exp2(real(a))),
+    "ldexp_f32": lambda a, b: bits(np.ldexp(real(a), signed(b))),
+    "cvt_f32_i32": lambda a: bits(signed(a)),
     "cvt_f32_ubyte0": lambda a: bits(a & 255),
     "dot2_f32_f16": _dot2(half),
     "dot2_f32_bf16": _dot2(_flushed_bfloat16),

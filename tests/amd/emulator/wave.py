@@ -60,6 +60,8 @@ class Wave:
                         self.scalar(rest, operands)
                     elif unit == "v":
                         writes += self.vector(rest, operands, modifiers)
+                    elif name == "ds_bpermute_b32":
+                        writes += self.gather(operands, modifiers)
                     else:
                         writes += self.access(name, operands, modifiers)
                 for target, values, lanes in writes:
@@ -161,7 +163,7 @@ class Wave:
         """Returns its writes to vector registers, as (target, values, lanes)."""
         target, sources = operands[0], [self.read(source) for source in operands[1:]]
         lanes = self.active
-        if any(source.negated for source in operands) and name != "fma_f32":
+        if any(source.negated for source in operands) and name not in ("fma_f32", "mul_f32"):
             raise KeyError(name)  # elsewhere the sign may lie in another bit
         if match := re.fullmatch(r"cmp(x?)_(\w+)", name):
             read = self.read_wide if name.endswith("64") else self.read
@@ -183,6 +185,9 @@ class Wave:
         if name.startswith("cndmask_b"):
             choice = operands[3] if operands[3:] else VCC  # a dual instruction does not name it
             result = np.where(self.mask(choice), sources[1], sources[0])
+        elif name == "div_scale_f32":  # as for operands that are far from fp32's limits
+            self.put(operands[1], 0)
+            result = sources[1]
         elif name == "permlanex16_b32":
             selectors = np.where(LANE & 8, sources[2], sources[1])
             result = sources[0][~LANE & 16 | selectors >> LANE % 8 * 4 & 15]
@@ -231,6 +236,12 @@ class Wave:
         if source.kind == "float":
             return np.full(LANES, source.value)
         return half(self.read(source) >> 16 * upper) if is_half else real(self.read(source))
+
+    def gather(self, operands, modifiers):
+        """Each lane reads the lane at its byte address, or 0 if that one is off."""
+        target, where, source = operands
+        origin = (self.read(where) + int(modifiers.get("offset", "0"), 0)) // 4 % LANES
+        return [(target, (self.read(source) * self.active)[None, origin], self.active)]
 
     def access(self, name, operands, modifiers):
         match = re.fullmatch(r"(global|buffer)_(load|store)_(d16_hi_|d16_)?[bu](16|32|128)", name)
