@@ -118,7 +118,7 @@ class Engine:
             enable_prefix_caching=False,
             max_num_seqs=most_sequences,
             gpu_memory_utilization=0.05,  # only the start-up check, since the cache is sized below
-            kv_cache_memory_bytes=max(2 << 30, most_sequences * (24 << 20)),
+            kv_cache_memory_bytes=max(1 << 30, most_sequences * (24 << 20)),
             worker_extension_cls=f"{Path(__file__).stem}.Tracer",
         )
         if scheme not in SCHEMES:

@@ -16,6 +16,7 @@ from rocm_skinny.calibration.timer import Timer, flush_bytes
 from rocm_skinny.dispatch.database import Database, database_of
 from rocm_skinny.dispatch.plan import Plan, measured_plan, refusal
 from rocm_skinny.dispatch.table import (
+    GRAPH_TIMES,
     SKINNY_STEPS,
     WIDE_STEPS,
     Entry,
@@ -76,7 +77,7 @@ def calibrate(layers: Sequence[Layer], show_progress: bool = True) -> None:
         if database.exempt or not any(_unraced(x.problems, x.rival, database) for x in here):
             continue
         # A capture leaves the library a workspace for its stream, 32 MiB on an H100.
-        captures = device.type == "cuda" and any("spaced" in x.rival.modes for x in here)
+        captures = device.type == "cuda" and any({*GRAPH_TIMES} & {*x.rival.modes} for x in here)
         with database.cache.locked(), on_gpu(device):
             can_free = captures and no_graphs()
             _calibrate(here, database, show_progress)

@@ -63,6 +63,9 @@ def _fused_tiles(problem: Problem, database: Database) -> list[Tile]:
     if tiles and problem.fuses("norm"):
         tiles += [replace(tile, rows=2 * tile.rows) for tile in list(dict.fromkeys(likely))[:2]]
         tiles += [tile for tile in runners_up if tile.rows > 2 * likely[0].rows][:1]
+        if tiles[0].body == "wave":  # the matrix cores square x for next to nothing
+            for other in few_tiles(replace(plain, tokens=4), database)[:1]:
+                tiles += [replace(other, rows=2 * other.rows, unroll=max(1, other.unroll // 2))]
     tiles += filter(None, [rule_tile(problem, database.gpu)] * (not tiles))
     return [tile for tile in dict.fromkeys(tiles) if fits(tile, problem, arch)]
 

@@ -141,7 +141,7 @@ class Race:
             else:
                 timings = race(arms, len(weights), mode, _DUEL_ROUNDS)
             times[mode] = duel(*timings)
-        if self._arch.dependent_launch and "spaced" not in times:
+        if self._arch.dependent_launch and "queued" in times and "spaced" not in times:
             times["queued"] = structs.replace(times["queued"], head_start_us=_LAUNCH_GAP_US)
         return times
 

@@ -56,6 +56,7 @@ def _takes_kernel(planes: Tensor, table: Tensor) -> bool:
 
 def _kernel_is_right(device: torch.device) -> bool:
     generator = torch.Generator().manual_seed(0)
-    sample = torch.randn(8, 4224, generator=generator, device="cpu").bfloat16()
+    # In vLLM the default dtype is bf16, whose normal numbers include too many zeros.
+    sample = torch.randn(8, 4224, generator=generator, dtype=torch.float32, device="cpu").bfloat16()
     sample[:, 1::401] *= 2.0**-40
     return torch.equal(launch_unpack(*(t.to(device) for t in encode(sample))).cpu(), sample)

@@ -117,7 +117,7 @@ def test_stock_is_beaten_only_by_more_than_the_noise(
 
 def test_a_loss_back_to_back_counts_too(tiles, clock, monkeypatch):
     monkeypatch.setattr(
-        functional, "torch_rival_to_race", lambda _: Rival("cublas", EAGER_OR_GRAPH_MODES)
+        functional, "torch_rival_to_race", lambda: Rival("cublas", EAGER_OR_GRAPH_MODES)
     )
     monkeypatch.setattr(rivals, "active_library", lambda: "cublas")
     clock.ours = lambda _, mode: 11 if mode == "chained" else 5

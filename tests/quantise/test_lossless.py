@@ -122,6 +122,14 @@ def test_more_tokens_unpack_a_bounded_piece_at_a_time(bias_shape, monkeypatch, l
     assert not launches
 
 
+def test_the_unpacking_kernel_passes_its_check_while_vllm_loads_a_model():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert unpacking._kernel_is_right(DEVICE)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_gradients_reach_x():
     weight, x = with_escapes(24, 128), randn(2, 128).requires_grad_()
     linear(x, packed12(weight)).sum().backward()

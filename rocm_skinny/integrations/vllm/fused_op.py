@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rocm_skinny.calibration.rivals import unfused_rival
 from rocm_skinny.dispatch.route import Router
+from rocm_skinny.dispatch.table import GRAPH_TIMES
 from rocm_skinny.dispatch.unfusing import unfused
 from rocm_skinny.integrations.vllm import op
 from rocm_skinny.integrations.vllm.kinds import Kind
@@ -24,8 +25,9 @@ class FusedKind(Kind):
     def __init__(self, layer: Any, plain: Kind, label: str) -> None:
         super().__init__(layer, dataclasses.replace(plain.problem, fusion=label))
         self.name, self._plain = name_of(plain.name, label), plain
-        # Fused kernels often follow each other, and the first of them an ordinary one.
-        modes = ("chained", "spaced") if "spaced" in plain.rival.modes else plain.rival.modes
+        modes = plain.rival.modes
+        if "spaced" in modes:  # a norm follows one of our kernels; the others may not
+            modes = ("chained",) if self.problem.fuses("norm") else GRAPH_TIMES
         rival = dataclasses.replace(plain.rival, modes=modes, ours=Router.try_kernel)
         self.rival = unfused_rival(rival, functools.partial(_multiply, plain.name))
 

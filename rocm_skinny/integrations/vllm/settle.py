@@ -13,6 +13,7 @@ from rocm_skinny.calibration.calibrate import (
     stock_won,
 )
 from rocm_skinny.dispatch.database import database_of
+from rocm_skinny.dispatch.table import WIDE_STEPS
 from rocm_skinny.integrations.vllm.kinds import Kind, Tiles
 from rocm_skinny.integrations.vllm.ranks import Proposal, agree
 from rocm_skinny.kernels.launcher import BuildError, preload
@@ -45,6 +46,9 @@ def _winners(kind: Kind, layer: Layer) -> Tiles:
         if (plan := database.plan(kind.problem_at(*cell), rival.name, rival.modes))
     }
     tiles = {cell: plan.tile for cell, plan in plans.items() if plan.tile}
+    # A win at only the first count of a range is not worth compiling the model once more.
+    lone = [(n, bias) for n, bias in tiles if n in WIDE_STEPS[::2] and (n + 1, bias) not in tiles]
+    tiles = {cell: tile for cell, tile in tiles.items() if cell not in lone}
     if tiles and (difference := _disagreement(kind, layer, tiles)):
         kind.why_stock, tiles = difference, {}
     elif tiles:

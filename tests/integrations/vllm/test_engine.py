@@ -76,7 +76,10 @@ def test_installing_is_not_hidden_by_a_stock_compile_cache(engine):
     assert min(counts(ours["start"])) >= KERNELS
     assert not any(counts(ours["start"], "builds"))
     assert not any(counts(ours["start"], "fallbacks"))  # prefill runs vLLM's own graph
-    if torch.cuda.is_available():  # only the head is launched from Python: the rest were replayed
+    if not torch.cuda.is_available():
+        fused = counts(ours["start"], "fused")[0]
+        assert [fused[label] for label in ("norm", "norm+halves", "residual")] == [6, 6, 12]
+    else:  # only the head is launched from Python: the rest were replayed
         assert counts(ours["start"], "from_python")[0] == STEPS
     assert_no_extra_memory(ours["start"], stock["start"])
 
@@ -87,7 +90,8 @@ def test_a_compile_cache_of_ours_serves_only_us(engine, without):
     first, _ = engine({})
     second, _ = engine({}, **without)
     assert_agree(second["start"], first["start"])
-    assert counts(second["start"])[0] == (0 if without else KERNELS)
+    assert counts(second["start"])[0] == (0 if without else counts(first["start"])[0])
+    assert counts(first["start"])[0] >= KERNELS
 
 
 @pytest.mark.gpu
@@ -108,12 +112,13 @@ def test_lora(engine):
     assert min(counts(ours["lora"])) >= KERNELS
 
 
-def test_a_packed_engine_after_a_dense_one_and_a_reload(engine):
-    dense, _ = engine({})
+def test_a_packed_engine_and_a_reload(engine):
+    stock, _ = engine(EAGER, **NOT_INSTALLED)
     ours, log = engine({}, "reload", ROCM_SKINNY_PACK="1")
     assert "packed 9 weights" in log
+    assert "uses torch" not in log
     for records in ours.values():
-        assert_agree(records, dense["start"])
+        assert_agree(records, stock["start"])
         assert min(counts(records)) >= KERNELS + BLOCK_MATMULS  # the prefill's too
         assert not any(counts(records, "builds"))
 

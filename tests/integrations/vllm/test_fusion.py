@@ -150,3 +150,21 @@ def test_the_switch_is_part_of_the_compile_caches_key(block, launches, monkeypat
     monkeypatch.delenv("ROCM_SKINNY_FUSE")
     assert run(block, launches) == ALL
     assert op.graph_factors() != unfused
+
+
+def test_vllms_own_pass_manager_runs_it_under_inductor(block, launches, vllm_config):
+    from vllm.compilation.passes.pass_manager import PostGradPassManager
+
+    base_loader.process_weights_after_loading(block, mock.Mock(), DEVICE)
+    manager, inputs = PostGradPassManager(), (randn(3, 64), randn(3, 64))
+    manager.configure(vllm_config)
+    if DEVICE.type == "cpu":  # where vLLM lacks the compiled operators that this pass looks for
+        manager.fix_functionalization = manager.post_cleanup
+    block.qkv.forward = lambda x: [x]  # so that one norm is left for vLLM to lower
+    expected, options = block(*inputs), {"post_grad_custom_post_pass": manager}
+    launches.clear()
+    torch.compiler.reset()
+    with pass_context(Range(1, 16)), torch._inductor.config.patch(force_disable_caches=True):
+        out = torch.compile(block, fullgraph=True, dynamic=True, options=options)(*inputs)
+    torch.testing.assert_close(out, expected, atol=0.08, rtol=0.03)
+    assert [launch.problem.fusion for launch in launches] == ALL[:3]

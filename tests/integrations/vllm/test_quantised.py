@@ -13,9 +13,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from rocm_skinny import Tile
 from rocm_skinny.calibration import calibrate, race
 from rocm_skinny.dispatch.database import database_of
-from rocm_skinny.integrations.vllm import op, stock_layouts
+from rocm_skinny.integrations.vllm import internals, op, stock_layouts
 from rocm_skinny.integrations.vllm.stock_layouts import kernel_of
-from rocm_skinny.integrations.vllm.takeover import summarise, take_over
+from rocm_skinny.integrations.vllm.takeover import fuse_model, summarise, take_over
+from rocm_skinny.kernels.fusion import Fusion
 from tests.integrations.vllm.layers import compile_for_range
 from tests.integrations.vllm.quantised_layers import default_dtype, load_qkv, only
 from tests.support import DEVICE, assert_right, randn
@@ -117,6 +118,19 @@ def test_the_op_falls_back_to_the_stock_kernel(scheme, kernel, load):
     tensors = [getattr(layer, attribute).data for attribute in op.kinds[name].attributes]
     out = torch.ops.rocm_skinny.vllm_choose_quantised(x, tensors, layer.bias.data, name)
     torch.testing.assert_close(out, stock(layer, x), rtol=0.02, atol=0.1)
+
+
+@pytest.mark.parametrize(("scheme", "kernel"), [("gptq-g128", MARLIN), ("w8a8-fp8-dynamic", FP8)])
+def test_the_fused_op_reads_the_stock_layout(scheme, kernel, load, launches, monkeypatch):
+    monkeypatch.setattr(internals, "compiles", lambda: True)
+    layer, weight, bias = load(scheme, kernel)
+    take_over([layer])
+    fuse_model(layer)
+    name, x, fusion = layer._rocm_skinny_kind, randn(3, 256), Fusion(randn(256), 0.5)
+    tensors = [getattr(layer, attribute).data for attribute in op.kinds[name].attributes]
+    out = torch.ops.rocm_skinny.vllm_fused(x, tensors, layer.bias.data, name, *fusion)
+    assert_right(out, x, weight, bias, fusion)
+    assert launches[-1].problem.fusion == "norm"
 
 
 def test_new_weights_are_read_and_old_ones_are_let_go(load):
