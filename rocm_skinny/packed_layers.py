@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rocm_skinny.functional import explain, raceable_problem
+from rocm_skinny.eager import raceable_problem
+from rocm_skinny.functional import explain
 from rocm_skinny.kernels.format import StaysDense
 from rocm_skinny.packed_parameter import PackedTensor, Store, held, pack_parameter, unpack_parameter
 from rocm_skinny.torch_internals import rebind_gradient_hooks

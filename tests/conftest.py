@@ -45,18 +45,18 @@ def _no_races():
 @pytest.fixture
 def restart(monkeypatch, tmp_path, _no_races):
     """Races run, on an empty cache and no shipped table. Calling this forgets all but the files."""
-    from rocm_skinny import functional
+    from rocm_skinny import eager
     from rocm_skinny.dispatch import database, plan
     from tests.support import DEVICE
 
     def forget():
         for cached in database.database_of, database._database, plan.shipped_tables:
             cached.cache_clear()
-        functional.router.forget()
+        eager.router.forget()
 
     def start():
         forget()
-        monkeypatch.setattr(functional, "_first_call_races", 0)
+        monkeypatch.setattr(eager, "_first_call_races", 0)
         database.database_of(DEVICE).exempt = False
         return database.database_of(DEVICE)
 

@@ -45,29 +45,28 @@ def few_tiles(problem: Problem, database: Database) -> list[Tile]:
 
 
 def _fused_tiles(problem: Problem, database: Database) -> list[Tile]:
-    """What has won the plain matmul here, or is likely to. A norm costs taller tiles less."""
+    """The plain matmul's two likeliest, and for gated halves or a norm also taller ones."""
     plain, arch = replace(problem, fusion=""), database.arch
-    raced = [entry.tile for entry in database.entries() if entry.problem == plain]
-    heats = next((entry.heats for entry in database.suggestions(plain)), {})
-    runners_up = [
-        Tile.of(label)
-        for label in sorted(heats, key=heats.__getitem__)
-        if TILE_LABEL.fullmatch(label)
-    ]
-    likely = [tile.without_prefetch for tile in [*raced, *runners_up, *few_tiles(plain, database)]]
-    tiles = list(dict.fromkeys(filter(None, (for_neighbours(t, problem, arch) for t in likely))))[
-        :2
-    ]
-    if tiles and (problem.fuses("norm") or problem.fuses("halves")):
-        tiles += [tile for tile in runners_up if tile.rows > likely[0].rows][:2]
-    if tiles and problem.fuses("norm"):
-        tiles += [replace(tile, rows=2 * tile.rows) for tile in list(dict.fromkeys(likely))[:2]]
-        tiles += [tile for tile in runners_up if tile.rows > 2 * likely[0].rows][:1]
+    raced = [entry.tile.without_prefetch for entry in database.entries() if entry.problem == plain]
+    swept = _leaders(plain, database)
+    likely = list(dict.fromkeys([*raced, *swept, *few_tiles(plain, database)]))
+    adapted = dict.fromkeys(filter(None, (for_neighbours(tile, problem, arch) for tile in likely)))
+    tiles = list(adapted)[:2] or list(filter(None, [rule_tile(problem, database.gpu)]))
+    if problem.fuses("norm") or problem.fuses("halves"):
+        tiles += [tile for tile in swept if tile.rows > likely[0].rows][:2]
+    if problem.fuses("norm"):
+        tiles += [replace(tile, rows=2 * tile.rows) for tile in likely[:2]]
+        tiles += [tile for tile in swept if tile.rows > 2 * likely[0].rows][:1]
         if tiles[0].body == "wave":  # the matrix cores square x for next to nothing
-            for other in few_tiles(replace(plain, tokens=4), database)[:1]:
-                tiles += [replace(other, rows=2 * other.rows, unroll=max(1, other.unroll // 2))]
-    tiles += filter(None, [rule_tile(problem, database.gpu)] * (not tiles))
+            other = few_tiles(replace(plain, tokens=4), database)[0]
+            tiles.append(replace(other, rows=2 * other.rows, unroll=max(1, other.unroll // 2)))
     return [tile for tile in dict.fromkeys(tiles) if fits(tile, problem, arch)]
+
+
+def _leaders(problem: Problem, database: Database) -> list[Tile]:
+    """Of the nearest sweep, the fastest first."""
+    heats = next((entry.heats for entry in database.suggestions(problem)), {})
+    return list(map(Tile.of, filter(TILE_LABEL.fullmatch, sorted(heats, key=heats.__getitem__))))
 
 
 def around_the_rule(problem: Problem, gpu: Gpu, suggested: Sequence[Tile] = ()) -> list[Tile]:

@@ -7,10 +7,10 @@ import threading
 
 import pytest
 import torch
-import torch.nn.functional as F
+import torch.nn.eager as F
 from torch import nn
 
-from rocm_skinny import SkinnyLinear, Tile, explain, functional, linear, patch
+from rocm_skinny import SkinnyLinear, Tile, eager, explain, linear, patch
 from rocm_skinny.calibration import calibrate, race, rivals
 from rocm_skinny.calibration.rivals import EAGER_OR_GRAPH_MODES, Rival
 from rocm_skinny.calibration.timer import Timer, TimingError
@@ -116,9 +116,7 @@ def test_stock_is_beaten_only_by_more_than_the_noise(
 
 
 def test_a_loss_back_to_back_counts_too(tiles, clock, monkeypatch):
-    monkeypatch.setattr(
-        functional, "torch_rival_to_race", lambda: Rival("cublas", EAGER_OR_GRAPH_MODES)
-    )
+    monkeypatch.setattr(eager, "torch_rival_to_race", lambda: Rival("cublas", EAGER_OR_GRAPH_MODES))
     monkeypatch.setattr(rivals, "active_library", lambda: "cublas")
     clock.ours = lambda _, mode: 11 if mode == "chained" else 5
     assert "no clear win" in plan_after_first_call().reason
@@ -180,7 +178,7 @@ def test_each_guise_of_a_shape_has_a_race_of_its_own(tiles, clock, restart):
     ]:
         clock.timed.clear()
         plan_after_first_call(*operands)
-        problem = functional.describe(*(*operands, None)[:3])[0]
+        problem = eager.describe(*(*operands, None)[:3])[0]
         assert {launch.problem for _, launch in clock.timed} == {problem}
     assert len(restart().entries()) == 6
 
@@ -194,14 +192,14 @@ def test_token_counts_that_share_a_binary_share_a_race(tiles, restart):
 
 def test_a_first_call_inside_a_capture_takes_the_stock_path_once(tiles, clock, monkeypatch):
     with monkeypatch.context() as capture:
-        capture.setattr(functional, "capturing", lambda _: True)
+        capture.setattr(eager, "capturing", lambda _: True)
         assert "capture" in plan_after_first_call().reason
     assert not clock.timed
     assert plan_after_first_call().tile == GOOD
 
 
 def test_shapes_that_keep_changing_stop_being_raced(tiles, monkeypatch):
-    monkeypatch.setattr(functional, "_MOST_FIRST_CALL_RACES", 2)
+    monkeypatch.setattr(eager, "_MOST_FIRST_CALL_RACES", 2)
     plans = [plan_after_first_call(randn(1, 64), randn(rows, 64)) for rows in (8, 9, 10, 8)]
     assert [plan.tile for plan in plans] == [GOOD, GOOD, None, GOOD]
     assert "raced its 2 first calls" in plans[2].reason
@@ -210,7 +208,7 @@ def test_shapes_that_keep_changing_stop_being_raced(tiles, monkeypatch):
 def test_threads_wait_for_one_race(tiles, restart, monkeypatch):
     races, fastest = [], race.Race.fastest
     monkeypatch.setattr(race.Race, "fastest", lambda *a, **k: races.append(1) or fastest(*a, **k))
-    layer = calibrate.Layer([randn(16, 64)], [Problem(1, 16, 64)], functional.torch_rival())
+    layer = calibrate.Layer([randn(16, 64)], [Problem(1, 16, 64)], eager.torch_rival())
     threads = [threading.Thread(target=calibrate.calibrate, args=([layer],)) for _ in range(4)]
     for thread in threads:
         thread.start()

@@ -40,13 +40,14 @@ class FusionPass(internals.InductorPass):
 
 
 def _wins(matmul: Node, label: str) -> bool:
-    """At every token count being compiled."""
+    """At the first token count being compiled. At a later one, the op may run the steps apart."""
     *_, bias, name = matmul.args
     kind, counts = (
         op.kinds.get(fused_op.name_of(str(name), label)),
         internals.tokens_being_compiled(),
     )
-    return kind is not None and all((tokens, bias is not None) in kind.tiles for tokens in counts)
+    skinny = counts[-1] <= SKINNY_TOKENS
+    return skinny and kind is not None and (counts[0], bias is not None) in kind.tiles
 
 
 def _takes_norm(matmul: Node, label: str) -> bool:

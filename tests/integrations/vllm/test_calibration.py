@@ -42,7 +42,7 @@ def test_a_model_is_calibrated_in_one_go_each_layer_in_its_mode(restart):
     with mock.patch.object(settle, "calibrate", side_effect=calibrate.calibrate) as spy:
         model = load_model(projection(), projection(), build(ParallelLMHead, 128, 64))
     assert [len(layer.weights) for layer in spy.call_args_list[0].args[0]] == [2, 1]
-    assert spy.call_count == 1
+    assert not any(call.args[0] for call in spy.call_args_list[1:])
     assert summarise(model).startswith("took 3 of 3")
     modes = {(entry.problem.out_features, *entry.times) for entry in restart().entries()}
     assert modes == {

@@ -18,6 +18,8 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.model_loader import base_loader
 
+from rocm_skinny.calibration import calibrate
+from rocm_skinny.dispatch.rules import rule_tile
 from rocm_skinny.integrations.vllm import internals, op
 from rocm_skinny.integrations.vllm.fusion_pass import FusionPass
 from tests.integrations.vllm.layers import build
@@ -168,3 +170,21 @@ def test_vllms_own_pass_manager_runs_it_under_inductor(block, launches, vllm_con
         out = torch.compile(block, fullgraph=True, dynamic=True, options=options)(*inputs)
     torch.testing.assert_close(out, expected, atol=0.08, rtol=0.03)
     assert [launch.problem.fusion for launch in launches] == ALL[:3]
+
+
+def test_what_loses_its_race_runs_on_its_own(block, clock, monkeypatch, launches):
+    """A loss at some other token count does not cost the rest their fusion."""
+
+    def microseconds(launch, _):
+        times = {"": 5, "halves": 4, "residual": 4, "norm": 3, "norm+halves": 6}
+        return (
+            9
+            if launch.problem.fusion and launch.problem.tokens == 16
+            else times[launch.problem.fusion]
+        )
+
+    monkeypatch.setattr(internals, "captures_graphs", lambda: True)
+    monkeypatch.setattr(calibrate, "few_tiles", lambda p, base: [rule_tile(p, base.gpu)])
+    clock.ours = microseconds
+    assert run(block, launches) == ["residual", "halves", "residual", "norm"]
+    assert run(block, launches, tokens=16) == [""] * 4
