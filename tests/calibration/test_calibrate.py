@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import torch
-import torch.nn.eager as F
+import torch.nn.functional as F
 from torch import nn
 
 from rocm_skinny import SkinnyLinear, Tile, eager, explain, linear, patch
