@@ -40,8 +40,9 @@ def fuse_blocks(model: nn.Module, linear_forwards: tuple[Any, ...]) -> list[str]
         original: Any = type(block)
         if _stock_forwards(original):
             block.__class__ = _fused_class(original, linear_forwards)
-        if isinstance(block, FusedBlock) and block.is_unchanged():
-            fused[name] = block
+        if isinstance(block, FusedBlock):
+            vars(block).pop("fuses", None)
+            fused |= {name: block} if block.is_unchanged() else {}
     pairs = [pair for block in fused.values() for pair in _projections(block)]
     # Without the norm first, since that is what a norm's race falls back to.
     bare = [(layer, label.removeprefix("norm+")) for layer, label in pairs if label != "norm"]
@@ -52,7 +53,9 @@ def fuse_blocks(model: nn.Module, linear_forwards: tuple[Any, ...]) -> list[str]
 
 def unfuse_blocks(model: nn.Module) -> None:
     for block in model.modules():
-        if isinstance(block, FusedBlock):
+        if isinstance(block, FusedBlock) and FusedBlock not in type(block).__bases__:
+            block.fuses = False  # another library, such as FSDP, has derived a class from ours
+        elif isinstance(block, FusedBlock):
             ours, block.__class__ = type(block).forward, type(block).__bases__[1]
             # Libraries that wrap a forward keep the bound method that they found.
             for name, value in list(vars(block).items()):
@@ -101,12 +104,13 @@ def _projections(block: Any) -> list[tuple[nn.Module, str]]:
 class FusedBlock(nn.Module):
     """Comes before a block's own class, with that class's `_stock_forwards`."""
 
+    fuses = True
     _stock_forwards: tuple[Any, ...]
     # Those that compute a plain linear layer.
     _linear_forwards: tuple[Any, ...]
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or not (_is_skinny(hidden_states) and self.is_unchanged()):
+        if args or not (self.fuses and _is_skinny(hidden_states) and self.is_unchanged()):
             return super().forward(hidden_states, *args, **kwargs)
         parts = children(self)
         attention, mlp = parts["self_attn"], children(parts["mlp"])
@@ -123,16 +127,16 @@ class FusedBlock(nn.Module):
     def is_unchanged(self) -> bool:
         """Checked on each call, since hooks and adapters come and go."""
         parts, (norm, attention, mlp) = children(self), self._stock_forwards
-        if not (_runs(parts["self_attn"], (attention,)) and _runs(parts["mlp"], (mlp,))):
+        if not (_runs(parts.get("self_attn"), (attention,)) and _runs(parts.get("mlp"), (mlp,))):
             return False
         inner = {**children(parts["self_attn"]), **children(parts["mlp"])}
         activation = inner.get("act_fn")
         return (
             type(activation).__name__ in ("SiLU", "SiLUActivation")
             and not is_observed(activation)
-            and all(_runs(parts[name], (norm,)) for name in _NORMS)
+            and all(_runs(parts.get(name), (norm,)) for name in _NORMS)
             and all(_runs(inner[name], (norm,)) for name in _HEAD_NORMS if name in inner)
-            and all(_runs(inner[name], self._linear_forwards) for name in (*_ATTENTION, *_MLP))
+            and all(_runs(inner.get(name), self._linear_forwards) for name in (*_ATTENTION, *_MLP))
         )
 
 
@@ -159,8 +163,8 @@ def _normalise(norm: Any, x: Tensor) -> Tensor:
     return torch_rms_norm(x, norm.weight, norm.variance_epsilon)
 
 
-def _runs(module: nn.Module, forwards: tuple[Any, ...]) -> bool:
-    return type(module).forward in forwards and not is_observed(module)
+def _runs(module: Any, forwards: tuple[Any, ...]) -> bool:
+    return module is not None and type(module).forward in forwards and not is_observed(module)
 
 
 def _is_skinny(x: Tensor) -> bool:

@@ -144,6 +144,17 @@ def test_copies_fuse_and_unpatch_undoes_it(launches):
     assert torch.equal(model(IDS).logits, stock)
 
 
+def test_unpatch_keeps_a_class_that_was_derived_since(launches):
+    model = model_of("llama")
+    stock, block = model(IDS).logits, model.model.layers[0]
+    patch(model)
+    block.__class__ = derived = type("Sharded", (type("Mixin", (), {}), type(block)), {})
+    unpatch(model)
+    assert type(block) is derived
+    assert torch.equal(model(IDS).logits, stock)
+    assert not launches
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_compiled_with_a_static_cache(family, launches):
     model, prompt = model_of(family), torch.arange(1, 19, device=DEVICE)[None]
