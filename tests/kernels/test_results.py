@@ -142,6 +142,7 @@ def shipped_tiles():
         )
         for table in shipped_tables(Gpu("sm90", 132))
         for entry in table.entries
+        if entry.problem.format != "packed12"  # whose tiles need not fit a dense weight
     }
     return sorted(cases)
 
