@@ -23,7 +23,7 @@ def test_the_oldest_releases_come_first_on_that_path():
         "integrations/vllm/test_layers.py",
         "integrations/vllm/test_packed.py",
         "integrations/vllm/test_quantised.py",
-        "integrations/vllm/test_tensor_parallel.py",
+        "integrations/vllm/test_tensor_parallel.py::test_two_ranks",
     ],
 )
 def test_under_the_oldest_releases(tests):

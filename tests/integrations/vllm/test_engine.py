@@ -112,6 +112,7 @@ def test_lora(engine):
     assert min(counts(ours["lora"])) >= KERNELS
 
 
+@pytest.mark.gpu
 def test_a_packed_engine_and_a_reload(engine):
     stock, _ = engine(EAGER, **NOT_INSTALLED)
     ours, log = engine({}, "reload", ROCM_SKINNY_PACK="1")
