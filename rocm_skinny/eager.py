@@ -11,8 +11,8 @@ from rocm_skinny.calibration.calibrate import Layer, calibrate
 from rocm_skinny.calibration.rivals import (
     EAGER_MODES,
     Rival,
+    modes_to_race,
     torch_rival,
-    torch_rival_to_race,
     unfused_rival,
 )
 from rocm_skinny.dispatch.database import database_of
@@ -125,7 +125,7 @@ def _choose(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion | Non
         own = weight.detach() if isinstance(weight, Tensor) else weight
         if fusion:  # the rival's own races come first
             unfused(eagerly, x, weight, bias, fusion)
-        rival = rival_of(plan, torch_rival_to_race().modes)
+        rival = rival_of(plan, modes_to_race())
         calibrate([Layer([own], [plan], rival)], show_progress=False)
         _first_call_races += 1
         plan = _plan_or_problem(x, weight, bias, fusion)

@@ -8,12 +8,12 @@ from torch.compiler import is_compiling
 from rocm_skinny.dispatch.plan import Plan
 from rocm_skinny.dispatch.route import PLAIN_TENSORS
 from rocm_skinny.dispatch.unfusing import unfused
-from rocm_skinny.eager import plan_of, router
+from rocm_skinny.eager import eagerly, plan_of, router
 from rocm_skinny.kernels.format import DENSE
 from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.packed_parameter import held
-from rocm_skinny.parts import linear_in_parts, parts_of
+from rocm_skinny.parts import parts_of
 from rocm_skinny.traced import may_fuse, may_take_kernel, traced_packed
 
 
@@ -35,9 +35,9 @@ def linear(
     if norm_weight is not None or gate is not False or residual is not None:
         return fused_linear(x, weight, bias, _fusion(norm_weight, norm_eps, gate, residual))
     if type(weight) not in PLAIN_TENSORS:
-        weight = held(weight)
+        weight = _stored(weight)
     if isinstance(weight, PackedWeight):
-        return _packed_linear(x, weight, bias)
+        return traced_packed(x, weight, bias) if is_compiling() else eagerly(x, weight, bias, None)
     if is_compiling():
         if may_take_kernel(x, weight, bias):
             return torch.ops.rocm_skinny.linear(x, weight, bias)
@@ -79,15 +79,6 @@ def fused_linear(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion 
 def _stored(weight: Weight) -> Weight:
     weight = held(weight)
     return weight.codes if isinstance(weight, PackedWeight) and weight.format == DENSE else weight
-
-
-def _packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    if weight.format == DENSE:
-        return linear(x, weight.codes, bias)
-    if is_compiling():
-        return traced_packed(x, weight, bias)
-    out = router.try_kernel(x, weight, bias)
-    return linear_in_parts(router, x, weight, bias) if out is None else out
 
 
 def explain(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rocm_skinny.calibration.calibrate import Layer, calibrate, load_problems, stock_won
-from rocm_skinny.calibration.rivals import torch_rival_to_race
+from rocm_skinny.calibration.rivals import modes_to_race
 from rocm_skinny.eager import raceable_problem, rival_of, router
 from rocm_skinny.kernels.packed import Weight
 from rocm_skinny.kernels.problem import Problem
@@ -30,7 +30,7 @@ def calibrate_layers(layers: Sequence[nn.Linear], labels: Iterable[str] | None =
                 )
     if not alike:
         return set()
-    modes = torch_rival_to_race().modes
+    modes = modes_to_race()
     groups = [
         Layer(list(same.values()), load_problems(problem, device), rival_of(problem, modes))
         for (problem, device), same in alike.items()

@@ -56,15 +56,13 @@ def torch_rival(problem: Problem | None = None, modes: tuple[Mode, ...] = EAGER_
     return Rival(active_library(), modes)
 
 
-def torch_rival_to_race() -> Rival:
+def modes_to_race() -> tuple[Mode, ...]:
     """A program may capture its layers later, so race in a graph where that disturbs nothing.
 
     While this thread captures, another that draws random numbers on the GPU gets an error.
     """
     threads = [thread for thread in threading.enumerate() if not isinstance(thread, TMonitor)]
-    return torch_rival(
-        None, EAGER_OR_GRAPH_MODES if len(threads) == 1 and no_graphs() else EAGER_MODES
-    )
+    return EAGER_OR_GRAPH_MODES if len(threads) == 1 and no_graphs() else EAGER_MODES
 
 
 def no_graphs() -> bool:

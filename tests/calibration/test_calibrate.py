@@ -12,7 +12,7 @@ from torch import nn
 
 from rocm_skinny import SkinnyLinear, Tile, eager, explain, linear, patch
 from rocm_skinny.calibration import calibrate, race, rivals
-from rocm_skinny.calibration.rivals import EAGER_OR_GRAPH_MODES, Rival
+from rocm_skinny.calibration.rivals import EAGER_OR_GRAPH_MODES
 from rocm_skinny.calibration.timer import Timer, TimingError
 from rocm_skinny.dispatch.table import SKINNY_STEPS
 from rocm_skinny.kernels import launcher
@@ -116,7 +116,7 @@ def test_stock_is_beaten_only_by_more_than_the_noise(
 
 
 def test_a_loss_back_to_back_counts_too(tiles, clock, monkeypatch):
-    monkeypatch.setattr(eager, "torch_rival_to_race", lambda: Rival("cublas", EAGER_OR_GRAPH_MODES))
+    monkeypatch.setattr(eager, "modes_to_race", lambda: EAGER_OR_GRAPH_MODES)
     monkeypatch.setattr(rivals, "active_library", lambda: "cublas")
     clock.ours = lambda _, mode: 11 if mode == "chained" else 5
     assert "no clear win" in plan_after_first_call().reason

@@ -29,12 +29,13 @@ class FusionPass(internals.InductorPass):
         return self.hash_dict({"rocm_skinny": __version__, "kinds": op.graph_factors()})
 
     def __call__(self, graph: Graph) -> None:
-        fused = 0
-        for matmul in [node for node in graph.nodes if str(node.target) in _MATMULS]:
+        if internals.tokens_being_compiled()[-1] > SKINNY_TOKENS:
+            return
+        matmuls = [node for node in graph.nodes if str(node.target) in _MATMULS]
+        for matmul in matmuls:
             if _wins(matmul, "residual"):
                 _split_add_from_norm(matmul)
-        for matmul in [node for node in graph.nodes if str(node.target) in _MATMULS]:
-            fused += _fuse(matmul)
+        fused = sum(map(_fuse, matmuls))
         graph.eliminate_dead_code()
         logger.debug("rocm_skinny fused the neighbours of %d matmuls", fused)
 
@@ -42,18 +43,14 @@ class FusionPass(internals.InductorPass):
 def _wins(matmul: Node, label: str) -> bool:
     """At the first token count being compiled. At a later one, the op may run the steps apart."""
     *_, bias, name = matmul.args
-    kind, counts = (
-        op.kinds.get(fused_op.name_of(str(name), label)),
-        internals.tokens_being_compiled(),
-    )
-    skinny = counts[-1] <= SKINNY_TOKENS
-    return skinny and kind is not None and (counts[0], bias is not None) in kind.tiles
+    kind = op.kinds.get(fused_op.name_of(str(name), label))
+    cell = internals.fewest_tokens_being_compiled(), bias is not None
+    return kind is not None and cell in kind.tiles
 
 
 def _takes_norm(matmul: Node, label: str) -> bool:
     """Where it loses inside the matmul, the op runs it as a kernel of ours all the same."""
-    raced = fused_op.name_of(str(matmul.args[-1]), label) in op.kinds
-    return raced and internals.tokens_being_compiled()[-1] <= SKINNY_TOKENS
+    return fused_op.name_of(str(matmul.args[-1]), label) in op.kinds
 
 
 def _fuse(matmul: Node) -> bool:
