@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rocm_skinny.calls.traced import has_kernels
 from rocm_skinny.dispatch.route import KERNEL_DTYPES
 from rocm_skinny.dispatch.unfusing import torch_rms_norm
 from rocm_skinny.functional import fused_linear
 from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.problem import SKINNY_TOKENS
-from rocm_skinny.layers import calibrate_layers
+from rocm_skinny.patching.calibrating import calibrate_layers
 from rocm_skinny.torch_internals import any_autocast, any_global_hooks, children, is_observed
-from rocm_skinny.traced import has_kernels
 
 # Others look alike and are not: Gemma's norm adds 1 to its weight, and Granite scales its residual.
 _FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3"

@@ -5,16 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from rocm_skinny.calls.eager import eagerly, plan_of, router
+from rocm_skinny.calls.parts import parts_of
+from rocm_skinny.calls.traced import may_fuse, may_take_kernel, traced_packed
 from rocm_skinny.dispatch.plan import Plan
 from rocm_skinny.dispatch.route import PLAIN_TENSORS
 from rocm_skinny.dispatch.unfusing import unfused
-from rocm_skinny.eager import eagerly, plan_of, router
 from rocm_skinny.kernels.format import DENSE
 from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.packed_parameter import held
-from rocm_skinny.parts import parts_of
-from rocm_skinny.traced import may_fuse, may_take_kernel, traced_packed
 
 
 def linear(

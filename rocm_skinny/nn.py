@@ -16,15 +16,15 @@ from torch.nn.utils import parametrize
 from rocm_skinny.blocks import fuse_blocks, unfuse_blocks
 from rocm_skinny.calibration.calibrate import STOCK_WON
 from rocm_skinny.functional import linear
-from rocm_skinny.layers import calibrate_layers
-from rocm_skinny.packed_layers import (
+from rocm_skinny.patching.calibrating import calibrate_layers
+from rocm_skinny.patching.packing import (
     dense_during,
     is_packed,
     pack_weights,
     unpack_weights,
     unpack_without_kernel,
 )
-from rocm_skinny.packed_state import mirror_packed_entries
+from rocm_skinny.patching.state_dict import mirror_packed_entries
 
 
 class SkinnyLinear(nn.Linear):

@@ -45,7 +45,7 @@ def _no_races():
 @pytest.fixture
 def restart(monkeypatch, tmp_path, _no_races):
     """Races run, on an empty cache and no shipped table. Calling this forgets all but the files."""
-    from rocm_skinny import eager
+    from rocm_skinny.calls import eager
     from rocm_skinny.dispatch import database, plan
     from tests.support import DEVICE
 

@@ -11,9 +11,9 @@ from rocm_skinny.calibration.calibrate import Layer, build_tiles, calibrate, til
 from rocm_skinny.calibration.race import on_gpu
 from rocm_skinny.calibration.rivals import EAGER_OR_GRAPH_MODES, active_library, torch_rival
 from rocm_skinny.calibration.timer import Arm, duel
+from rocm_skinny.calls.eager import router
 from rocm_skinny.dispatch.database import database_of
 from rocm_skinny.dispatch.table import Mode
-from rocm_skinny.eager import router
 from rocm_skinny.functional import explain, linear
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.reference import error_ratio

@@ -52,8 +52,8 @@ def pretend(folder):
 def main(folder):
     argument_kinds = pretend(folder)
     from rocm_skinny import explain, linear
+    from rocm_skinny.calls.eager import router
     from rocm_skinny.dispatch.database import database_of
-    from rocm_skinny.eager import router
     from rocm_skinny.kernels import launcher
     from rocm_skinny.kernels.packed import PackedWeight
 

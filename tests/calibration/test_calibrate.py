@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from rocm_skinny import SkinnyLinear, Tile, eager, explain, linear, patch
+from rocm_skinny import SkinnyLinear, Tile, explain, linear, patch
 from rocm_skinny.calibration import calibrate, race, rivals
 from rocm_skinny.calibration.rivals import EAGER_OR_GRAPH_MODES
 from rocm_skinny.calibration.timer import Timer, TimingError
+from rocm_skinny.calls import eager
 from rocm_skinny.dispatch.table import SKINNY_STEPS
 from rocm_skinny.kernels import launcher
 from rocm_skinny.kernels.launcher import Launch

@@ -11,8 +11,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from rocm_skinny import explain, linear
+from rocm_skinny.calls.eager import router
 from rocm_skinny.dispatch import route
-from rocm_skinny.eager import router
 from rocm_skinny.kernels.launcher import Launch
 from tests.support import DEVICE, amid_nans, assert_right, python, randn
 

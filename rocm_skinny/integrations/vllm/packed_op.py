@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from rocm_skinny.calls.parts import linear_in_parts
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.dispatch.unpacking import unpack_rows, unpacked_linear
 from rocm_skinny.integrations.vllm import op
@@ -15,7 +16,6 @@ from rocm_skinny.integrations.vllm.packing import is_packed
 from rocm_skinny.kernels.packed import PackedWeight, as_packed12
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.packed_parameter import slots
-from rocm_skinny.parts import linear_in_parts
 
 _library = torch.library.Library("rocm_skinny", "FRAGMENT")
 

@@ -10,7 +10,6 @@ from torch import nn
 
 from rocm_skinny.integrations.vllm import internals
 from rocm_skinny.kernels.format import StaysDense
-from rocm_skinny.packed_layers import Sharing
 from rocm_skinny.packed_parameter import (
     PackedTensor,
     pack_parameter,
@@ -18,7 +17,8 @@ from rocm_skinny.packed_parameter import (
     unpack_parameter,
     with_slots,
 )
-from rocm_skinny.packed_state import mirror_packed_entries
+from rocm_skinny.patching.packing import Sharing
+from rocm_skinny.patching.state_dict import mirror_packed_entries
 
 # The attributes in which a layer keeps why it stayed dense, and the model how long packing took.
 _DENSE, _SECONDS = "_rocm_skinny_dense", "_rocm_skinny_packing_seconds"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rocm_skinny.eager import raceable_problem
+from rocm_skinny.calls.eager import raceable_problem
 from rocm_skinny.functional import explain
 from rocm_skinny.kernels.format import StaysDense
 from rocm_skinny.packed_parameter import PackedTensor, Store, held, pack_parameter, unpack_parameter

@@ -15,6 +15,7 @@ from rocm_skinny.calibration.rivals import (
     torch_rival,
     unfused_rival,
 )
+from rocm_skinny.calls.parts import linear_in_parts
 from rocm_skinny.dispatch.database import database_of
 from rocm_skinny.dispatch.operands import Unsupported, describe
 from rocm_skinny.dispatch.plan import Plan, expected_plan, refusal
@@ -28,7 +29,6 @@ from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.kernels.variant import Variant
-from rocm_skinny.parts import linear_in_parts
 from rocm_skinny.torch_internals import (
     only_default_device_mode,
     operators_intercepted,

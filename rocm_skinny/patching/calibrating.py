@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rocm_skinny.calibration.calibrate import Layer, calibrate, load_problems, stock_won
 from rocm_skinny.calibration.rivals import modes_to_race
-from rocm_skinny.eager import raceable_problem, rival_of, router
+from rocm_skinny.calls.eager import raceable_problem, rival_of, router
 from rocm_skinny.kernels.packed import Weight
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.packed_parameter import held
