@@ -7,7 +7,7 @@ from torch.compiler import is_compiling
 
 from rocm_skinny.calls.eager import eagerly, plan_of, router
 from rocm_skinny.calls.parts import parts_of
-from rocm_skinny.calls.traced import may_fuse, may_take_kernel, traced_packed
+from rocm_skinny.calls.traced import may_fuse, may_take_kernel, traced_fused, traced_packed
 from rocm_skinny.dispatch.plan import Plan
 from rocm_skinny.dispatch.route import PLAIN_TENSORS
 from rocm_skinny.dispatch.unfusing import unfused
@@ -65,14 +65,7 @@ def fused_linear(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion 
         if (out := router.try_kernel(x, weight, bias, fusion)) is not None:
             return out
     elif may_fuse(x, weight, bias, fusion):
-        form, tensors = (
-            (weight.format, weight.tensors)
-            if isinstance(weight, PackedWeight)
-            else (DENSE, (weight,))
-        )
-        return torch.ops.rocm_skinny.fused_linear(
-            x, list(tensors), bias, form, weight.shape, *fusion
-        )
+        return traced_fused(x, weight, bias, fusion)
     return unfused(fused_linear, x, weight, bias, fusion)
 
 

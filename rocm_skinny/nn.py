@@ -5,8 +5,8 @@ Packing also turns its weight into a stand-in for the dense one.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from types import MethodType
 from typing import Any
 
 import torch
@@ -17,17 +17,19 @@ from rocm_skinny.blocks import fuse_blocks, unfuse_blocks
 from rocm_skinny.calibration.calibrate import STOCK_WON
 from rocm_skinny.functional import linear
 from rocm_skinny.patching.calibrating import calibrate_layers
+from rocm_skinny.patching.classes import pickled_as, rebind
 from rocm_skinny.patching.packing import (
     dense_during,
-    is_packed,
+    has_packed_weight,
     pack_weights,
     unpack_weights,
     unpack_without_kernel,
 )
 from rocm_skinny.patching.state_dict import mirror_packed_entries
+from rocm_skinny.torch_internals import WatchedModule
 
 
-class SkinnyLinear(nn.Linear):
+class SkinnyLinear(WatchedModule, nn.Linear):
     """An `nn.Linear` whose forward is `rocm_skinny.linear`."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -36,14 +38,12 @@ class SkinnyLinear(nn.Linear):
         else:  # TorchScript skips only an explicit else
             return linear(input, self.weight, self.bias)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`.to()` and its like move the dense weight, which is then packed again if it can be."""
-        with dense_during(fn, self):
-            return super()._apply(fn, recurse)
+    def around_conversion(self, convert: Callable[..., Any]) -> AbstractContextManager[None]:
+        """The dense weight is moved, and then packed again if it can be."""
+        return dense_during(convert, self)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        mirror_packed_entries(self, destination, prefix)
+    def after_state_dict(self, state: dict[str, Any], prefix: str) -> None:
+        mirror_packed_entries(self, state, prefix)
 
 
 @dataclass
@@ -62,13 +62,14 @@ class PatchReport:
 
     def __str__(self) -> str:
         total = len(self.taken) + len(self.left)
-        packed = f" and packed {len(self.packed)}" * bool(self.packed or self.dense)
-        fused = f"; fused {len(self.fused)} blocks" * bool(self.fused)
-        lines = [f"patched {len(self.taken)} of {total} linear layers{packed}{fused}"]
-        lines += [f"  left {name}: {why}" for name, why in self.left.items()]
-        return "\n".join(
-            lines + [f"  {name} stays dense: {why}" for name, why in self.dense.items()]
-        )
+        headline = f"patched {len(self.taken)} of {total} linear layers"
+        if self.packed or self.dense:
+            headline += f" and packed {len(self.packed)}"
+        if self.fused:
+            headline += f"; fused {len(self.fused)} blocks"
+        left = (f"  left {name}: {why}" for name, why in self.left.items())
+        dense = (f"  {name} stays dense: {why}" for name, why in self.dense.items())
+        return "\n".join([headline, *left, *dense])
 
 
 def patch(model: nn.Module, pack: bool = False, fuse: bool = True) -> PatchReport:
@@ -91,7 +92,8 @@ def patch(model: nn.Module, pack: bool = False, fuse: bool = True) -> PatchRepor
             continue
         _take(layer)
         report.taken.append(name)
-        report.packed += [name] * is_packed(layer)
+        if has_packed_weight(layer):
+            report.packed.append(name)
     if fuse:
         report.fused = fuse_blocks(model, (nn.Linear.forward, SkinnyLinear.forward))
     else:
@@ -107,10 +109,7 @@ def unpatch(model: nn.Module) -> None:
     }
     unpack_weights(model)
     for layer in model.modules():
-        # Libraries that wrap a forward, such as accelerate, keep the bound method that they found.
-        for name, value in list(vars(layer).items()):
-            if isinstance(value, MethodType) and value.__func__ is SkinnyLinear.forward:
-                setattr(layer, name, MethodType(nn.Linear.forward, layer))
+        rebind(layer, SkinnyLinear.forward, nn.Linear.forward)
         if original := originals.get(type(layer)):
             layer.__class__ = original
         elif isinstance(layer, SkinnyLinear) and parametrize.is_parametrized(layer):
@@ -126,7 +125,7 @@ def _take(layer: nn.Linear) -> None:
 
 def _pack(layers: dict[str, nn.Linear], model: nn.Module) -> dict[str, str]:
     """Returns why the others stay dense."""
-    fresh = {name: layer for name, layer in layers.items() if not is_packed(layer)}
+    fresh = {name: layer for name, layer in layers.items() if not has_packed_weight(layer)}
     dense = pack_weights(fresh, model)
     packed = {name: layer for name, layer in fresh.items() if name not in dense}
     for layer in packed.values():
@@ -151,15 +150,12 @@ _patched_classes: dict[type, type[nn.Linear]] = {nn.Linear: SkinnyLinear}
 
 
 def _patched_class(original: type) -> type[nn.Linear]:
-    def reduce(layer: nn.Linear, protocol: int) -> tuple[Any, ...]:
-        # Pickle cannot find a class that was made at run time by its name.
-        return _blank_layer, (original,), layer.__getstate__()
-
     if original not in _patched_classes:
-        bases = original, SkinnyLinear
-        _patched_classes[original] = type(original.__name__, bases, {"__reduce_ex__": reduce})
+        members = pickled_as(_blank_layer, original)
+        _patched_classes[original] = type(original.__name__, (original, SkinnyLinear), members)
     return _patched_classes[original]
 
 
 def _blank_layer(original: type[nn.Linear]) -> nn.Linear:
+    """Pickles name this function."""
     return object.__new__(_patched_class(original))

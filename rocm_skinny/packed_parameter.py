@@ -27,6 +27,7 @@ from rocm_skinny.kernels.packed import (
     pack_losslessly,
 )
 from rocm_skinny.torch_internals import (
+    PARAMETER_MARK,
     no_torch_function,
     tensor_without_memory,
     tree_map_only,
@@ -206,6 +207,11 @@ class PackedTensor(Tensor):
         return rebuild(*copy.deepcopy(arguments, memo))
 
 
+def is_packed(weight: object) -> bool:
+    """Whether it is a whole packed weight, which the kernels can read, and no view of one."""
+    return isinstance(weight, PackedTensor) and not weight.views
+
+
 def held(weight: Weight) -> Any:
     """The packed weight itself, unless the call has to see the parameter."""
     if not isinstance(weight, PackedTensor) or weight.views:
@@ -242,6 +248,7 @@ def unpack_parameter(packed: PackedTensor, whole: Tensor) -> nn.Parameter:
 def _parameter(
     store: Store, original: type, requires_grad: bool, attributes: dict[str, Any]
 ) -> PackedTensor:
+    """Pickles name this function, and `Store`."""
     with torch.inference_mode(False):
         parameter = _wrap(_packed_class(original), store, ()).requires_grad_(requires_grad)
     vars(parameter).update(attributes)
@@ -273,5 +280,5 @@ def _geometry(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _own(packed: PackedTensor) -> dict[str, Any]:
-    ours = "store", "views", "_is_param"
+    ours = "store", "views", PARAMETER_MARK
     return {name: value for name, value in vars(packed).items() if name not in ours}

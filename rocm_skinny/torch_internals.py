@@ -1,6 +1,7 @@
-"""Every private torch name that rocm_skinny uses. The public spellings cost microseconds a call."""
+"""Every private torch name in use. Where a public spelling exists, it costs microseconds a call."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,27 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
 no_torch_function = torch._C._disabled_torch_function_impl
 jit_tracing = torch._C._is_tracing
+# The attribute by which an instance of a tensor subclass passes for an nn.Parameter.
+PARAMETER_MARK = "_is_param"
+
+
+class WatchedModule(torch.nn.Module):
+    """Has a say in conversions and in state dicts. Unlike a hook, that goes with the class."""
+
+    def around_conversion(self, convert: Callable[..., Any]) -> AbstractContextManager[None]:
+        """`.to()` and its like run inside this, and call `convert` on each tensor."""
+        raise NotImplementedError
+
+    def after_state_dict(self, state: dict[str, Any], prefix: str) -> None:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Any:
+        with self.around_conversion(fn):
+            return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self.after_state_dict(destination, prefix)
 
 
 def transforms_active() -> bool:
@@ -46,6 +68,16 @@ def constant_when_compiled(function: _Function) -> _Function:
 
 def children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Writing to this replaces a parameter past the module's `__setattr__`."""
+    return module._parameters
+
+
+def members(module: torch.nn.Module) -> dict[str, Any]:
+    """Its own parameters, buffers and plain attributes."""
+    return vars(module) | module._parameters | module._buffers
 
 
 def is_observed(module: Any) -> bool:

@@ -29,10 +29,7 @@ from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.kernels.variant import Variant
-from rocm_skinny.torch_internals import (
-    only_default_device_mode,
-    operators_intercepted,
-)
+from rocm_skinny.torch_internals import only_default_device_mode, operators_intercepted
 
 # A program whose shapes keep changing would otherwise spend all its time in races.
 _MOST_FIRST_CALL_RACES = 256

@@ -10,11 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rocm_skinny import settings
-from rocm_skinny.calibration.rivals import (
-    torch_rival,
-)
+from rocm_skinny.calibration.rivals import torch_rival
 from rocm_skinny.calls.eager import eagerly, router
 from rocm_skinny.dispatch.database import database_of
+from rocm_skinny.dispatch.ops import define_opaque
 from rocm_skinny.dispatch.route import KERNEL_DTYPES, needs_torch
 from rocm_skinny.dispatch.unpacking import unpacked_linear
 from rocm_skinny.kernels.format import DENSE
@@ -28,24 +27,15 @@ from rocm_skinny.torch_internals import (
     transforms_active,
 )
 
-_library = torch.library.Library("rocm_skinny", "FRAGMENT")
-
 
 def may_take_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """False where the trace already rules a kernel out, so that the compiler keeps the matmul."""
     # Imported here because it loads SymPy, which a compiler has loaded anyway.
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    if (
-        needs_torch(x, weight, bias)
-        or transforms_active()  # the op has no derivative
-        or not only_default_device_mode()
-        or not has_kernels(x.device)
-        or x.dtype not in KERNEL_DTYPES
-        or x.dim() == 0
-        or weight.dim() != 2
-        or statically_known_true(x.numel() > MAX_TOKENS * x.shape[-1])
-    ):
+    if not _fits_an_op(x, weight, bias, None):
+        return False
+    if statically_known_true(x.numel() > MAX_TOKENS * x.shape[-1]):
         return False
     if not statically_known_true(x.numel() > SKINNY_TOKENS * x.shape[-1]):
         return True
@@ -64,15 +54,22 @@ def may_fuse(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion) -> 
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     return (
-        not (needs_torch(x, weight, bias, fusion) or transforms_active())
+        _fits_an_op(x, weight, bias, fusion)
+        and x.dtype == weight.dtype
+        and (fusion.norm is None or x.dtype == torch.bfloat16)
+        and guard_or_false(x.numel() <= SKINNY_TOKENS * x.shape[-1])
+    )
+
+
+def _fits_an_op(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion | None) -> bool:
+    return (
+        not needs_torch(x, weight, bias, fusion)
+        and not transforms_active()  # the ops have no derivative
         and only_default_device_mode()
         and has_kernels(x.device)
         and x.dtype in KERNEL_DTYPES
-        and x.dtype == weight.dtype
-        and (fusion.norm is None or x.dtype == torch.bfloat16)
         and x.dim() > 0
         and len(weight.shape) == 2
-        and guard_or_false(x.numel() <= SKINNY_TOKENS * x.shape[-1])
     )
 
 
@@ -109,44 +106,32 @@ def traced_packed(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tenso
     return torch.ops.rocm_skinny.packed_linear(x, tensors, bias, weight.format, weight.shape)
 
 
-def _weight_of(tensors: list[Tensor], form: str, shape: list[int], dtype: torch.dtype) -> Any:
-    if form == DENSE:
-        return tensors[0]
-    zeros = tensors[2] if len(tensors) > 2 else None
-    return PackedWeight(tensors[0], tensors[1], zeros, form, (shape[0], shape[1]), dtype)
+def traced_fused(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion) -> Tensor:
+    if isinstance(weight, PackedWeight):
+        form, tensors = weight.format, list(weight.tensors)
+    else:
+        form, tensors = DENSE, [weight]
+    return torch.ops.rocm_skinny.fused_linear(x, tensors, bias, form, weight.shape, *fusion)
 
 
-def _run_packed(
-    x: Tensor, tensors: list[Tensor], bias: Tensor | None, form: str, shape: list[int]
-) -> Tensor:
-    return eagerly(x, _weight_of(tensors, form, shape, x.dtype), bias, None).contiguous()
-
-
-def _fake_packed(
-    x: Tensor, tensors: list[Tensor], bias: Tensor | None, form: str, shape: list[int]
-) -> Tensor:
-    return _stock(x, x.new_empty(shape), bias)
-
-
-def _run_fused(
+def _run_stored(
     x: Tensor, tensors: list[Tensor], bias: Tensor | None, form: str, shape: list[int], *fusion: Any
 ) -> Tensor:
-    return eagerly(x, _weight_of(tensors, form, shape, x.dtype), bias, Fusion(*fusion)).contiguous()
+    weight: Weight = tensors[0]
+    if form != DENSE:
+        zeros = tensors[2] if len(tensors) > 2 else None
+        weight = PackedWeight(tensors[0], tensors[1], zeros, form, (shape[0], shape[1]), x.dtype)
+    return eagerly(x, weight, bias, Fusion(*fusion) if fusion else None).contiguous()
 
 
-def _fake_fused(
+def _fake_stored(
     x: Tensor, tensors: list[Tensor], bias: Tensor | None, form: str, shape: list[int], *fusion: Any
 ) -> Tensor:
-    return epilogues(_fake_packed(x, tensors, bias, form, shape), Fusion(*fusion)).contiguous()
+    return epilogues(_stock(x, x.new_empty(shape), bias), Fusion(*fusion)).contiguous()
 
 
-_OPERANDS = "Tensor x, Tensor[] tensors, Tensor? bias, str form, SymInt[] shape"
-_library.define(f"fused_linear({_OPERANDS}, {FUSION_SCHEMA}) -> Tensor")
-_library.impl("fused_linear", _run_fused, "CompositeExplicitAutograd")
-torch.library.register_fake("rocm_skinny::fused_linear", _fake_fused, lib=_library)
-_library.define(f"packed_linear({_OPERANDS}) -> Tensor")
-_library.impl("packed_linear", _run_packed, "CompositeExplicitAutograd")
-torch.library.register_fake("rocm_skinny::packed_linear", _fake_packed, lib=_library)
-_library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
-_library.impl("linear", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("rocm_skinny::linear", _stock, lib=_library)
+define_opaque("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _run, _stock)
+# Two schemas, since each argument of an op costs host time.
+_STORED = "Tensor x, Tensor[] tensors, Tensor? bias, str form, SymInt[] shape"
+define_opaque(f"packed_linear({_STORED}) -> Tensor", _run_stored, _fake_stored)
+define_opaque(f"fused_linear({_STORED}, {FUSION_SCHEMA}) -> Tensor", _run_stored, _fake_stored)

@@ -24,10 +24,8 @@ def calibrate_layers(layers: Sequence[nn.Linear], labels: Iterable[str] | None =
         for layer, label in zip(layers, labels or [""] * len(layers), strict=True):
             weight = held(layer.weight)
             if problem := raceable_problem(weight, layer.bias):
-                own = weight.detach() if isinstance(weight, Tensor) else weight
-                alike.setdefault((replace(problem, fusion=label), weight.device), {})[id(layer)] = (
-                    own
-                )
+                same = alike.setdefault((replace(problem, fusion=label), weight.device), {})
+                same[id(layer)] = weight.detach() if isinstance(weight, Tensor) else weight
     if not alike:
         return set()
     modes = modes_to_race()

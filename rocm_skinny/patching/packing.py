@@ -12,8 +12,15 @@ from torch import Tensor, nn
 from rocm_skinny.calls.eager import raceable_problem
 from rocm_skinny.functional import explain
 from rocm_skinny.kernels.format import StaysDense
-from rocm_skinny.packed_parameter import PackedTensor, Store, held, pack_parameter, unpack_parameter
-from rocm_skinny.torch_internals import rebind_gradient_hooks
+from rocm_skinny.packed_parameter import (
+    PackedTensor,
+    Store,
+    held,
+    is_packed,
+    pack_parameter,
+    unpack_parameter,
+)
+from rocm_skinny.torch_internals import members, own_parameters, rebind_gradient_hooks
 
 
 class Holder(NamedTuple):
@@ -27,7 +34,7 @@ class Sharing:
     def __init__(self, model: nn.Module) -> None:
         self._holders: dict[Hashable, list[Holder]] = {}
         for module in model.modules():
-            for name, value in (vars(module) | module._parameters | module._buffers).items():
+            for name, value in members(module).items():
                 if isinstance(value, Tensor) and (memory := _memory_of(value)):
                     self._holders.setdefault(memory, []).append(Holder(module, name))
 
@@ -35,9 +42,8 @@ class Sharing:
         return self._holders.get(_memory_of(tensor), [])
 
 
-def is_packed(layer: nn.Module) -> bool:
-    weight = layer._parameters.get("weight")
-    return isinstance(weight, PackedTensor) and not weight.views
+def has_packed_weight(layer: nn.Module) -> bool:
+    return is_packed(own_parameters(layer).get("weight"))
 
 
 def pack_weights(layers: dict[str, nn.Linear], model: nn.Module) -> dict[str, str]:
@@ -48,7 +54,7 @@ def pack_weights(layers: dict[str, nn.Linear], model: nn.Module) -> dict[str, st
         try:
             if layer in never_called:
                 raise StaysDense("MultiheadAttention reads its weight and never calls it")
-            if "weight" not in layer._parameters:
+            if "weight" not in own_parameters(layer):
                 raise StaysDense("its weight is computed, as by pruning or weight_norm")
             if len(sharing.holders(layer.weight)) > 1:
                 raise StaysDense("its weight is tied to another, or a module holds a view of it")
@@ -79,7 +85,7 @@ def unpack_weights(model: nn.Module) -> None:
     """Every packed parameter, under any name. Those that share a store come to share memory."""
     wholes = weakref.WeakKeyDictionary[Store, Tensor]()
     for module in model.modules():
-        for packed in module._parameters.values():
+        for packed in own_parameters(module).values():
             if isinstance(packed, PackedTensor):
                 if packed.store not in wholes:
                     wholes[packed.store] = packed.store.read()
@@ -114,8 +120,8 @@ def _replace(old: Tensor, new: Any, model: nn.Module) -> None:
                 "pack or unpack it, so an optimizer made earlier no longer trains it",
                 stacklevel=1,
             )
-        for module in model.modules():
-            module._parameters.update({k: new for k, p in module._parameters.items() if p is old})
+        for parameters in map(own_parameters, model.modules()):
+            parameters.update({name: new for name, one in parameters.items() if one is old})
     else:
         rebind_gradient_hooks(old)
 

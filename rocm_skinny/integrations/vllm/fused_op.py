@@ -4,10 +4,10 @@ import dataclasses
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rocm_skinny.calibration.rivals import unfused_rival
+from rocm_skinny.dispatch.ops import define_opaque
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.dispatch.table import GRAPH_TIMES
 from rocm_skinny.dispatch.unfusing import unfused
@@ -15,8 +15,6 @@ from rocm_skinny.integrations.vllm import op
 from rocm_skinny.integrations.vllm.kinds import Kind
 from rocm_skinny.kernels.fusion import FUSION_SCHEMA, Fusion
 from rocm_skinny.kernels.packed import Weight
-
-_library = torch.library.Library("rocm_skinny", "FRAGMENT")
 
 
 class FusedKind(Kind):
@@ -60,8 +58,5 @@ def _fake(x: Tensor, tensors: list[Tensor], bias: Tensor | None, name: str, *fus
     return x.new_empty((*x.shape[:-1], rows // 2 if Fusion(*fusion).halves else rows))
 
 
-_library.define(
-    f"vllm_fused(Tensor x, Tensor[] tensors, Tensor? bias, str name, {FUSION_SCHEMA}) -> Tensor"
-)
-_library.impl("vllm_fused", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("rocm_skinny::vllm_fused", _fake, lib=_library)
+_OPERANDS = f"Tensor x, Tensor[] tensors, Tensor? bias, str name, {FUSION_SCHEMA}"
+define_opaque(f"vllm_fused({_OPERANDS}) -> Tensor", _run, _fake)

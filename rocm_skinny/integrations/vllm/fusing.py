@@ -34,25 +34,31 @@ def fuse(members: dict[str, list[Any]]) -> None:
                     weights[kind] = list(map(kind.weight_of, layers))
         settle(weights)
         op.kinds.update({kind.name: kind for kind in weights})
-        for weight, *_ in weights.values() if with_norm else ():
-            ones = torch.ones(weight.shape[1], dtype=weight.dtype, device=weight.device)
-            rms_norm(ones, ones, 1.0)  # so that the fallback is not compiled while serving
+        if with_norm:
+            for weight, *_ in weights.values():
+                _compile_norm_for(weight)
     if any(kind.problem.fusion and kind.tiles for kind in op.kinds.values()):
         internals.end_a_compile_range_at(SKINNY_TOKENS)
         _add_pass()
 
 
+def _compile_norm_for(weight: Weight) -> None:
+    """So that the fallback is not compiled while serving."""
+    ones = torch.ones(weight.shape[1], dtype=weight.dtype, device=weight.device)
+    rms_norm(ones, ones, 1.0)
+
+
 def _labels(layers: Iterable[Any]) -> list[str]:
     """Across ranks, the add comes after an all-reduce and shares a kernel with the next norm."""
-    alone, labels = internals.tensor_parallel_group() is None, set()
+    labels = set()
     for layer in layers:
         if isinstance(layer, internals.QKVParallelLinear):
-            labels |= {"norm"} if alone else set()
+            labels.add("norm")
         elif isinstance(layer, internals.MergedColumnParallelLinear):
-            labels |= {"halves", "norm+halves"} if alone else {"halves"}
+            labels |= {"halves", "norm+halves"}
         elif isinstance(layer, internals.RowParallelLinear):
-            labels |= {"residual"} if alone else set()
-    return sorted(labels)
+            labels.add("residual")
+    return sorted(labels if internals.tensor_parallel_group() is None else labels & {"halves"})
 
 
 @functools.cache

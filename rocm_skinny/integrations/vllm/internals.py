@@ -5,12 +5,13 @@ import inspect
 from types import ModuleType
 
 from torch.distributed import ProcessGroup
-from vllm import __version__ as version
-from vllm import envs, ir
+from vllm import __version__, ir
+from vllm import envs as envs
 from vllm.compilation.passes import inductor_pass
-from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.compilation.passes.inductor_pass import InductorPass as InductorPass
 from vllm.config import (
     CompilationConfig,
+    LoadConfig,
     ModelConfig,
     ParallelConfig,
     VllmConfig,
@@ -19,55 +20,21 @@ from vllm.config import (
 from vllm.distributed import get_tp_group, model_parallel_is_initialized
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
-    LinearBase,
     MergedColumnParallelLinear,
     QKVParallelLinear,
     ReplicatedLinear,
     RowParallelLinear,
     UnquantizedLinearMethod,
 )
+from vllm.model_executor.layers.linear import LinearBase as LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
-from vllm.platforms import current_platform
+from vllm.platforms import current_platform as current_platform
 
-__all__ = [
-    "LOADED_LAYERS",
-    "OFFLOADED",
-    "STOCK_LAYERS",
-    "STOCK_METHODS",
-    "InductorPass",
-    "LinearBase",
-    "MergedColumnParallelLinear",
-    "ParallelLMHead",
-    "QKVParallelLinear",
-    "ReplicatedLinear",
-    "RowParallelLinear",
-    "VocabParallelEmbedding",
-    "add_rms_norm_operator",
-    "add_to_each_pass_manager",
-    "captures_graphs",
-    "compiles",
-    "compiles_with_inductor",
-    "current_platform",
-    "end_a_compile_range_at",
-    "envs",
-    "fewest_tokens_being_compiled",
-    "has_kernels_of_its_own",
-    "is_absorbed_by_attention",
-    "loaders",
-    "loading",
-    "pools_weights",
-    "rms_norm_operator",
-    "tensor_parallel_group",
-    "tokens_being_compiled",
-    "transfers_weights",
-    "version",
-    "vocabulary_is_read_directly",
-]
-
+version = __version__
 STOCK_METHODS = UnquantizedLinearMethod, UnquantizedEmbeddingMethod
 STOCK_LAYERS = (
     ReplicatedLinear,
@@ -124,6 +91,12 @@ def transfers_weights() -> bool:
     return config is not None and bool(
         config.weight_transfer_config or config.parallel_config.enable_elastic_ep
     )
+
+
+def borrows_weights() -> bool:
+    """Whether they are mapped from another process, which keeps them whatever this one frees."""
+    config = get_current_vllm_config_or_none()
+    return config is not None and config.load_config.load_format == "ipc_cache"
 
 
 def is_absorbed_by_attention(layer_name: str) -> bool:
@@ -217,6 +190,7 @@ for _owner, _name in [
     (CompilationConfig, "cudagraph_mode"),
     (CompilationConfig, "compile_mm_encoder"),
     (CompilationConfig, "compile_ranges_endpoints"),
+    (LoadConfig, "load_format"),
     (ModelConfig, "enable_cumem_allocator"),
     (ModelConfig, "enable_sleep_mode"),
     (ModelConfig, "head_dtype"),

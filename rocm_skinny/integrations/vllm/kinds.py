@@ -19,6 +19,7 @@ from rocm_skinny.calibration.rivals import (
     active_library,
 )
 from rocm_skinny.dispatch.operands import Unsupported, describe
+from rocm_skinny.dispatch.ops import define_opaque
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.integrations.vllm import internals
 from rocm_skinny.kernels.fusion import Fusion
@@ -127,7 +128,7 @@ class DenseKind(Kind):
             self.stock(weight[:1], weight, None)
         if spy.calls == [F.linear]:
             return active_library()
-        aiter = " with AITER" * bool(internals.envs.VLLM_ROCM_USE_AITER)
+        aiter = " with AITER" if internals.envs.VLLM_ROCM_USE_AITER else ""
         return f"vLLM {internals.version}{aiter} on {active_library()}"
 
 
@@ -138,9 +139,13 @@ def try_kernel(router: Router, x: Tensor, weight: Tensor, bias: Tensor | None) -
     return router.try_kernel(x, weight.data, bias)
 
 
-_library = torch.library.Library("rocm_skinny", "FRAGMENT")
-_library.define("vllm_toll(Tensor x, Tensor weight, Tensor? bias, str name) -> ()")
-_library.impl("vllm_toll", lambda *_: None, "CompositeExplicitAutograd")
+def _nothing(*_: Any) -> None:
+    """Only the way here, through torch's dispatcher, is to be timed."""
+
+
+define_opaque(
+    "vllm_toll(Tensor x, Tensor weight, Tensor? bias, str name) -> ()", _nothing, _nothing
+)
 
 
 class _MatmulSpy(TorchFunctionMode):

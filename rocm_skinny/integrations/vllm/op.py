@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from rocm_skinny.dispatch.ops import define_opaque, define_unfolding
 from rocm_skinny.integrations.vllm.internals import fewest_tokens_being_compiled
 from rocm_skinny.integrations.vllm.kinds import try_kernel
 
-_library = torch.library.Library("rocm_skinny", "FRAGMENT")
 # Of the subclasses of Kind.
 kinds: dict[str, Any] = {}
 # By name. A weight's values decide whether it packs, and vLLM's cache key knows nothing of them.
@@ -64,8 +64,5 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, name: str) -> Tensor:
 
 
 _SCHEMA = "(Tensor x, Tensor weight, Tensor? bias, str name) -> Tensor"
-_library.define(f"vllm_linear{_SCHEMA}")
-_library.impl("vllm_linear", _unfold, "CompositeImplicitAutograd")
-_library.define(f"vllm_choose{_SCHEMA}")
-_library.impl("vllm_choose", _choose, "CompositeExplicitAutograd")
-torch.library.register_fake("rocm_skinny::vllm_choose", _fake, lib=_library)
+define_unfolding(f"vllm_linear{_SCHEMA}", _unfold)
+define_opaque(f"vllm_choose{_SCHEMA}", _choose, _fake)

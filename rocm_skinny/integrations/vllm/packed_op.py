@@ -8,16 +8,14 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from rocm_skinny.calls.parts import linear_in_parts
+from rocm_skinny.dispatch.ops import define_opaque
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.dispatch.unpacking import unpack_rows, unpacked_linear
 from rocm_skinny.integrations.vllm import op
 from rocm_skinny.integrations.vllm.kinds import Kind
-from rocm_skinny.integrations.vllm.packing import is_packed
 from rocm_skinny.kernels.packed import PackedWeight, as_packed12
 from rocm_skinny.kernels.problem import Problem
-from rocm_skinny.packed_parameter import slots
-
-_library = torch.library.Library("rocm_skinny", "FRAGMENT")
+from rocm_skinny.packed_parameter import is_packed, slots
 
 
 class PackedKind(Kind):
@@ -37,32 +35,30 @@ class PackedKind(Kind):
     def weight_from(self, tensors: list[Tensor]) -> PackedWeight:
         return as_packed12(*tensors)
 
+    def multiply(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        out = self.router.try_kernel(x, weight, bias)
+        return linear_in_parts(self.router, x, weight, bias).contiguous() if out is None else out
+
 
 def apply(name: str, method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
     """With `name` and `method` bound, this replaces the method's `apply`."""
-    if not is_packed(layer):  # it has been given another weight
+    if not is_packed(parameter := layer.weight):  # it has been given another weight
         return type(method).apply(method, layer, x, bias)
-    weight = layer.weight.store.weight
+    weight = parameter.store.weight
     if is_compiling():
         return torch.ops.rocm_skinny.vllm_packed(x, weight.codes, weight.scales, bias, name)
-    return _linear(name, x, weight, bias)
+    return op.kinds[name].multiply(x, weight, bias)
 
 
 def embedding(method: Any, layer: Any, ids: Tensor) -> Tensor:
-    if not is_packed(layer):
+    if not is_packed(layer.weight):
         return type(method).embedding(method, layer, ids)
     weight = layer.weight.store.weight
     return torch.ops.rocm_skinny.vllm_packed_rows(weight.codes, weight.scales, ids)
 
 
-def _linear(name: str, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    router = op.kinds[name].router
-    out = router.try_kernel(x, weight, bias)
-    return linear_in_parts(router, x, weight, bias).contiguous() if out is None else out
-
-
-def _packed(x: Tensor, planes: Tensor, table: Tensor, bias: Tensor | None, name: str) -> Tensor:
-    return _linear(name, x, as_packed12(planes, table), bias)
+def _run(x: Tensor, planes: Tensor, table: Tensor, bias: Tensor | None, name: str) -> Tensor:
+    return op.kinds[name].multiply(x, as_packed12(planes, table), bias)
 
 
 def _fake(x: Tensor, planes: Tensor, table: Tensor, bias: Tensor | None, name: str) -> Tensor:
@@ -79,11 +75,6 @@ def _fake_rows(planes: Tensor, table: Tensor, ids: Tensor) -> Tensor:
     return planes.new_empty((*ids.shape, planes.shape[1] // 3 * 2), dtype=torch.bfloat16)
 
 
-_library.define(
-    "vllm_packed(Tensor x, Tensor planes, Tensor table, Tensor? bias, str name) -> Tensor"
-)
-_library.impl("vllm_packed", _packed, "CompositeExplicitAutograd")
-torch.library.register_fake("rocm_skinny::vllm_packed", _fake, lib=_library)
-_library.define("vllm_packed_rows(Tensor planes, Tensor table, Tensor ids) -> Tensor")
-_library.impl("vllm_packed_rows", _rows, "CompositeExplicitAutograd")
-torch.library.register_fake("rocm_skinny::vllm_packed_rows", _fake_rows, lib=_library)
+_WEIGHT = "Tensor planes, Tensor table"
+define_opaque(f"vllm_packed(Tensor x, {_WEIGHT}, Tensor? bias, str name) -> Tensor", _run, _fake)
+define_opaque(f"vllm_packed_rows({_WEIGHT}, Tensor ids) -> Tensor", _rows, _fake_rows)

@@ -10,22 +10,12 @@ from torch import nn
 
 from rocm_skinny.integrations.vllm import internals
 from rocm_skinny.kernels.format import StaysDense
-from rocm_skinny.packed_parameter import (
-    PackedTensor,
-    pack_parameter,
-    slots,
-    unpack_parameter,
-    with_slots,
-)
-from rocm_skinny.patching.packing import Sharing
+from rocm_skinny.packed_parameter import PackedTensor, pack_parameter, slots, with_slots
+from rocm_skinny.patching.packing import Sharing, has_packed_weight, unpack_weights
 from rocm_skinny.patching.state_dict import mirror_packed_entries
 
 # The attributes in which a layer keeps why it stayed dense, and the model how long packing took.
 _DENSE, _SECONDS = "_rocm_skinny_dense", "_rocm_skinny_packing_seconds"
-
-
-def is_packed(layer: Any) -> bool:
-    return isinstance(getattr(layer, "weight", None), PackedTensor)
 
 
 def pack_layers(model: nn.Module, layers: list[Any]) -> None:
@@ -40,7 +30,7 @@ def pack_layers(model: nn.Module, layers: list[Any]) -> None:
     )
     # Small ones first, so that the largest finds the room that they have freed.
     for layer in sorted(layers, key=lambda layer: layer.weight.numel()):
-        if is_packed(layer):
+        if has_packed_weight(layer):
             continue
         holders = sharing.holders(layer.weight)
         tied = [holder.module for holder in holders]
@@ -61,17 +51,14 @@ def pack_layers(model: nn.Module, layers: list[Any]) -> None:
             one.weight = packed
             # The KV cache leaves the GPU no room for dense copies.
             one.register_state_dict_post_hook(functools.partial(mirror_packed_entries, on_cpu=True))
-    _leave_room([layer.weight for layer in layers if is_packed(layer)])
+    _leave_room([layer.weight for layer in layers if has_packed_weight(layer)])
     torch.cuda.empty_cache()
     setattr(model, _SECONDS, time.perf_counter() - start)
 
 
 def unpack_layers(layers: list[Any], reason: str) -> None:
-    dense: dict[PackedTensor, nn.Parameter] = {}
+    unpack_weights(nn.ModuleList(layers))
     for layer in layers:
-        if layer.weight not in dense:
-            dense[layer.weight] = unpack_parameter(layer.weight, layer.weight.store.read())
-        layer.weight = dense[layer.weight]
         setattr(layer, _DENSE, reason)
 
 
@@ -94,6 +81,8 @@ def _model_reason(model: nn.Module) -> str | None:
         return "sleep mode's memory pool would not give the freed room back"
     if internals.transfers_weights():
         return "weight transfer and elastic expert parallelism need the weights' dense memory"
+    if internals.borrows_weights():
+        return "the weight cache's daemon would keep its dense copies"
     if internals.has_kernels_of_its_own(model):
         return "this model's own kernels read its weights"
     return None

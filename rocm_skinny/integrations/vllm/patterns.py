@@ -13,7 +13,7 @@ from rocm_skinny.integrations.vllm.internals import rms_norm_operator
 
 aten, _convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
 _add, _mul, _slice = aten.add.Tensor, aten.mul.Tensor, aten.slice.Tensor
-RESHAPES = aten.reshape.default, aten.view.default
+_RESHAPES = aten.reshape.default, aten.view.default
 
 _WIDE_X, _WIDE_GATE = ((_convert, name, torch.float32) for name in ("x", "gate"))
 _SQUARES = aten.mean.dim, (aten.pow.Tensor_Scalar, _WIDE_X, 2), [-1], True
@@ -72,20 +72,17 @@ def add_after(matmul: Node) -> tuple[Node, Node] | None:
     if total is None or total.target is not _add or total.kwargs:
         return None
     other = total.args[total.args[0] is out]
-    return (
-        (total, other)
-        if isinstance(other, Node) and other is not out and alike(other, out)
-        else None
-    )
+    if isinstance(other, Node) and other is not out and alike(other, out):
+        return total, other
+    return None
 
 
 def alike(a: Node, b: Node) -> bool:
     """Compares symbolic sizes by name, which adds no guard."""
     first, second = value(a), value(b)
-    return first is not None and (str(first.shape), first.dtype) == (
-        str(second.shape),
-        second.dtype,
-    )
+    if first is None:
+        return False
+    return str(first.shape) == str(second.shape) and first.dtype == second.dtype
 
 
 def source_of(node: Any) -> Any:
@@ -102,9 +99,9 @@ def last_reshape(node: Node) -> Node:
 
 
 def _keeps_rows(node: Node) -> bool:
-    return node.target in RESHAPES and str(value(node).shape[-1:]) == str(
-        value(node.args[0]).shape[-1:]
-    )
+    if node.target not in _RESHAPES:
+        return False
+    return str(value(node).shape[-1:]) == str(value(node.args[0]).shape[-1:])
 
 
 def _is_split(node: Node) -> bool:

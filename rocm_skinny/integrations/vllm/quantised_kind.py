@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rocm_skinny import torch_internals
 from rocm_skinny.dispatch.route import Router
 from rocm_skinny.integrations.vllm import internals
 from rocm_skinny.integrations.vllm.kinds import Kind, Tiles
@@ -27,7 +28,7 @@ class QuantisedKind(Kind):
         super().__init__(layer, problem)
         kernel, self._dtype = kernel_of(layer), getattr(torch, problem.dtype)
         self._kernel = _with_a_quantising_kernel(kernel)
-        members = {**vars(layer), **layer._parameters, **layer._buffers}
+        members = torch_internals.members(layer)
         members.pop("bias", None)
         # The layer's tensors, which an op is handed in this order.
         self.attributes = tuple(sorted(n for n, m in members.items() if isinstance(m, Tensor)))

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from rocm_skinny.dispatch.ops import define_opaque, define_unfolding
 from rocm_skinny.integrations.vllm import op
 from rocm_skinny.integrations.vllm.internals import fewest_tokens_being_compiled
-
-_library = torch.library.Library("rocm_skinny", "FRAGMENT")
 
 
 def apply_weights(
@@ -30,7 +29,8 @@ def apply_weights(
     if not isinstance(x, Tensor):  # the layer before has already quantised it
         return stock(kernel, layer, x, bias)
     if not is_compiling():
-        out = op.kinds[name].try_kernel(op.kinds[name].router, x, layer, bias)
+        kind = op.kinds[name]
+        out = kind.try_kernel(kind.router, x, layer, bias)
         return stock(kernel, layer, x, bias) if out is None else out
     tensors = [getattr(layer, attribute) for attribute in attributes]
     if not drops_dead_code:
@@ -62,9 +62,6 @@ def _fake(x: Tensor, tensors: list[Tensor], bias: Tensor | None, name: str) -> T
     return x.new_empty((*x.shape[:-1], op.kinds[name].problem.out_features))
 
 
-_SCHEMA = "Tensor x, Tensor[] tensors, Tensor? bias, str name) -> Tensor"
-_library.define(f"vllm_quantised(Tensor traced, {_SCHEMA}")
-_library.impl("vllm_quantised", _unfold, "CompositeImplicitAutograd")
-_library.define(f"vllm_choose_quantised({_SCHEMA}")
-_library.impl("vllm_choose_quantised", _choose, "CompositeExplicitAutograd")
-torch.library.register_fake("rocm_skinny::vllm_choose_quantised", _fake, lib=_library)
+_OPERANDS = "Tensor x, Tensor[] tensors, Tensor? bias, str name"
+define_unfolding(f"vllm_quantised(Tensor traced, {_OPERANDS}) -> Tensor", _unfold)
+define_opaque(f"vllm_choose_quantised({_OPERANDS}) -> Tensor", _choose, _fake)

@@ -26,8 +26,13 @@ def settle(weights: dict[Kind, list[Weight]]) -> None:
     layers = {kind: _layer(kind, same) for kind, same in weights.items()}
     calibrate(list(layers.values()))
     tiles = {kind.name: _winners(kind, layer) for kind, layer in layers.items()}
-    for _ in "own", "agreed":  # either may fail to compile on one rank
-        tiles = agree({k.name: _propose(k, tiles[k.name], x.device) for k, x in layers.items()})
+    # A rank's own tile may fail to compile there, and then so may the agreed one.
+    for _ in range(2):
+        proposals = {
+            kind.name: _propose(kind, tiles[kind.name], layer.device)
+            for kind, layer in layers.items()
+        }
+        tiles = agree(proposals)
     for kind in layers:
         kind.use(tiles[kind.name])
 

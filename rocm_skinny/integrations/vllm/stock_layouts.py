@@ -101,7 +101,8 @@ def _weight_only(
     # (bits, the zero point that all codes share)
     known = [(4, 0)] if config.zero_points else [(4, INT4_ZERO), (8, 128)]
     if not kind.is_integer() or (kind.size_bits, kind.bias) not in known:
-        raise Unsupported(f"we do not read {kind}" + " with zero points" * config.zero_points)
+        with_zeros = " with zero points" if config.zero_points else ""
+        raise Unsupported(f"we do not read {kind}{with_zeros}")
     group = group if 0 < group < shape[1] else 0
     if group not in (0, *GROUPS):
         raise Unsupported(f"we do not read groups of {group}")

@@ -30,6 +30,7 @@ from rocm_skinny.kernels.format import DENSE, PACKED12, format_of
 from rocm_skinny.kernels.launcher import gpu_of
 from rocm_skinny.kernels.packed import PackedWeight, dtype_name
 from rocm_skinny.kernels.problem import SKINNY_TOKENS, Problem
+from rocm_skinny.patching.packing import has_packed_weight
 
 # The attributes in which a layer keeps the name of its kind, and why it stayed stock.
 _KIND = "_rocm_skinny_kind"
@@ -42,8 +43,8 @@ def pack_model(model: nn.Module) -> None:
     """Call before `take_over`. A layer whose packed weight finds no kernel gets its own back."""
     if packing.was_packed(model) or not internals.loading():
         return
-    packing.pack_layers(model, [x for x in model.modules() if _is_dense(x) and _may_take(x)])
-    packed: list[Any] = [layer for layer in model.modules() if packing.is_packed(layer)]
+    packing.pack_layers(model, list(filter(_may_pack, model.modules())))
+    packed: list[Any] = [layer for layer in model.modules() if has_packed_weight(layer)]
     take_over(packed, whole_model=True)
     for reason in set(filter(None, (getattr(layer, _LEFT) for layer in packed))):
         stores = {layer.weight.store for layer in packed if getattr(layer, _LEFT) == reason}
@@ -53,7 +54,9 @@ def pack_model(model: nn.Module) -> None:
             _leave(layer, reason)
             vars(layer).pop(_KIND, None)
         packing.unpack_layers(failed, reason)
-    op.packed_layers.update(name for name, x in model.named_modules() if packing.is_packed(x))
+    op.packed_layers.update(
+        name for name, layer in model.named_modules() if has_packed_weight(layer)
+    )
 
 
 def fuse_model(model: nn.Module) -> None:
@@ -96,6 +99,10 @@ def take_over(modules: Iterable[nn.Module], whole_model: bool = False) -> None:
                 _take(layer, name)
             else:
                 _leave(layer, op.kinds[name].why_stock)
+    _end_compile_ranges(members)
+
+
+def _end_compile_ranges(members: dict[str, list[Any]]) -> None:
     # The head runs outside the compiled graph.
     compiled = [n for n, same in members.items() if isinstance(same[0], internals.LinearBase)]
     ends = {name: op.kinds[name].router.most_tokens for name in compiled if op.kinds[name].tiles}
@@ -141,7 +148,9 @@ def _is_dense(layer: Any) -> bool:
     return type(getattr(layer, "quant_method", None)) in internals.STOCK_METHODS
 
 
-def _may_take(layer: Any) -> bool:
+def _may_pack(layer: Any) -> bool:
+    if not _is_dense(layer):
+        return False
     try:
         _problem(layer)
     except Unsupported:
@@ -199,7 +208,7 @@ def _problem(layer: Any) -> Problem:
     if reason := engine_reason() or _layer_reason(layer):
         raise Unsupported(reason)
     if _is_dense(layer):
-        weight = layer.weight.store.weight if packing.is_packed(layer) else layer.weight.data
+        weight = layer.weight.store.weight if has_packed_weight(layer) else layer.weight.data
     else:
         weight = read_weight(kernel_of(layer), layer, shape_of(layer), layer.params_dtype)
     gpu = gpu_of(weight.device)

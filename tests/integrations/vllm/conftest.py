@@ -14,3 +14,4 @@ def vllm_config(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_kinds_yet(monkeypatch):
     monkeypatch.setattr("rocm_skinny.integrations.vllm.op.kinds", {})
+    monkeypatch.setattr("rocm_skinny.integrations.vllm.op.packed_layers", set())

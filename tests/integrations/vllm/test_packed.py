@@ -17,10 +17,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader import base_loader, reload
 from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
 
-from rocm_skinny.integrations.vllm import internals, op, register, settle
-from rocm_skinny.integrations.vllm.packing import is_packed
+from rocm_skinny.integrations.vllm import internals, register, settle
 from rocm_skinny.integrations.vllm.takeover import summarise
 from rocm_skinny.kernels.launcher import BuildError
+from rocm_skinny.patching.packing import has_packed_weight
 from rocm_skinny.settings import SettingError
 from tests.integrations.vllm.layers import build, compile_for_range
 from tests.kernels.test_packed12 import with_escapes
@@ -32,7 +32,6 @@ pytestmark = pytest.mark.usefixtures("vllm_config")
 @pytest.fixture(autouse=True)
 def _packing(monkeypatch):
     monkeypatch.setenv("ROCM_SKINNY_PACK", "1")
-    monkeypatch.setattr(op, "packed_layers", set())
 
 
 def load(*layers):
@@ -130,7 +129,7 @@ def test_the_state_is_on_the_cpu_and_takes_writes(launches):
 def test_sharded_state_holds_a_tied_weight_once(tmp_path):
     embedding, head = build(VocabParallelEmbedding, 64, 128), build(ParallelLMHead, 64, 128)
     model, weights = load(embedding, head.tie_weights(embedding))
-    assert is_packed(head)
+    assert has_packed_weight(head)
     ShardedStateLoader.save_model(model, str(tmp_path))
     (saved,) = load_file(next(tmp_path.glob("*.safetensors"))).values()
     assert same_bits(saved, weights[0].cpu())
@@ -147,7 +146,7 @@ def test_another_weight_takes_its_place():
 def test_the_vocabulary(tied, launches):
     embedding, head = build(VocabParallelEmbedding, 64, 128), build(ParallelLMHead, 64, 128)
     model, weights = load(embedding, head.tie_weights(embedding) if tied else head)
-    assert (is_packed(embedding), is_packed(head)) == (tied, True)
+    assert (has_packed_weight(embedding), has_packed_weight(head)) == (tied, True)
     assert ("only looked up" in summarise(model)) != tied
     ids, x = torch.tensor([[3, 63], [0, 3]], device=DEVICE), randn(2, 128)
     assert same_bits(embedding(ids), weights[0][ids])
@@ -183,13 +182,27 @@ def test_weights_that_may_be_transferred_stay_dense(elastic, vllm_config, monkey
     assert "left 1 dense: weight transfer" in summarise(load(layer)[0])
 
 
+def test_weights_that_another_process_holds_stay_dense(vllm_config, monkeypatch):
+    monkeypatch.setattr(vllm_config.load_config, "load_format", "ipc_cache")
+    model, _ = load(build(RowParallelLinear, 128, 32))
+    assert "left 1 dense: the weight cache's daemon" in summarise(model)
+
+
+def test_a_view_of_the_packed_weight_can_take_its_place():
+    _, (weight,) = load(layer := build(RowParallelLinear, 128, 32, bias=False))
+    layer.weight = nn.Parameter(layer.weight[8:], requires_grad=False)
+    layer.cpu_linear = nn.functional.linear
+    x = randn(2, 128)
+    assert_right(layer.quant_method.apply(layer, x), x, weight[8:])
+
+
 def test_weights_that_are_read_past_their_layer_stay_dense():
     names = "kv_b_proj", "viewed", "buffered", "plain"
     model = nn.ModuleDict({name: build(RowParallelLinear, 128, 32) for name in names})
     model.viewed.part = model.viewed.weight.data[8:]
     model.register_buffer("transposed", model.buffered.weight.data.T)
     base_loader.process_weights_after_loading(model, mock.Mock(), DEVICE)
-    assert [name for name in names if is_packed(model[name])] == ["plain"]
+    assert [name for name in names if has_packed_weight(model[name])] == ["plain"]
     assert "left 1 dense: latent attention" in summarise(model)
     assert "left 2 dense: another kind of layer, or a view" in summarise(model)
 
@@ -211,7 +224,7 @@ def test_a_layer_whose_packed_kernels_do_not_build_gets_its_weight_back(monkeypa
 def test_nothing_is_packed_unless_asked(monkeypatch):
     monkeypatch.delenv("ROCM_SKINNY_PACK")
     model, _ = load(build(RowParallelLinear, 128, 32))
-    assert not is_packed(model[0])
+    assert not has_packed_weight(model[0])
     monkeypatch.setenv("ROCM_SKINNY_PACK", "12")
     with pytest.raises(SettingError, match="ROCM_SKINNY_PACK='12'"):
         register()
