@@ -78,7 +78,7 @@ def _blank_block(original: type, linear_forwards: tuple[Any, ...]) -> nn.Module:
 
 
 def _stock_forwards(block: Any) -> tuple[Any, ...] | None:
-    """Those of its family's norm, attention and MLP, if the class is a block that we know."""
+    """Those of SiLU and of its family's norm, attention and MLP, if we know the block's class."""
     family = block.__name__.removesuffix("DecoderLayer")
     home = f"transformers.models.{family.lower()}.modeling_{family.lower()}"
     if family not in _FAMILIES or block.__module__ != home or issubclass(block, FusedBlock):
@@ -90,7 +90,8 @@ def _stock_forwards(block: Any) -> tuple[Any, ...] | None:
     known = names == [{*_MLP, "act_fn"}, {*_NORMS, "self_attn", "mlp"}]
     ours = all(f.__globals__["__name__"].startswith(_OWN_PACKAGES) for f in forwards)
     returns_a_tensor = forwards[-1].__annotations__.get("return") is Tensor
-    return tuple(forwards[:3]) if known and ours and returns_a_tensor else None
+    silu = sys.modules["transformers.activations"].ACT2FN["silu"].forward.__func__
+    return (silu, *forwards[:3]) if known and ours and returns_a_tensor else None
 
 
 def _projections(block: Any) -> list[tuple[nn.Module, str]]:
@@ -119,21 +120,19 @@ class FusedBlock(nn.Module):
         )
         stand_in = _Attention(attention, first, Fusion(residual=hidden_states))
         kwargs = {"attention_mask": None, **kwargs}
-        x, _ = type(attention).forward(stand_in, hidden_states=hidden_states, **kwargs)
+        x, _ = attention.forward.__func__(stand_in, hidden_states=hidden_states, **kwargs)
         gate = _project(mlp["gate_proj"], second, x)
         opened = _project(mlp["up_proj"], Fusion(second.norm, second.eps, gate=gate), x)
         return _project(mlp["down_proj"], Fusion(residual=x), opened)
 
     def is_unchanged(self) -> bool:
         """Checked on each call, since hooks and adapters come and go."""
-        parts, (norm, attention, mlp) = children(self), self._stock_forwards
+        parts, (silu, norm, attention, mlp) = children(self), self._stock_forwards
         if not (_runs(parts.get("self_attn"), (attention,)) and _runs(parts.get("mlp"), (mlp,))):
             return False
         inner = {**children(parts["self_attn"]), **children(parts["mlp"])}
-        activation = inner.get("act_fn")
         return (
-            type(activation).__name__ in ("SiLU", "SiLUActivation")
-            and not is_observed(activation)
+            _runs(inner.get("act_fn"), (nn.SiLU.forward, silu))
             and all(_runs(parts.get(name), (norm,)) for name in _NORMS)
             and all(_runs(inner[name], (norm,)) for name in _HEAD_NORMS if name in inner)
             and all(_runs(inner.get(name), self._linear_forwards) for name in (*_ATTENTION, *_MLP))
@@ -164,7 +163,10 @@ def _normalise(norm: Any, x: Tensor) -> Tensor:
 
 
 def _runs(module: Any, forwards: tuple[Any, ...]) -> bool:
-    return module is not None and type(module).forward in forwards and not is_observed(module)
+    if module is None or is_observed(module):
+        return False
+    forward = module.forward  # for `type(module)`, torch.compile would keep a guard in Python
+    return isinstance(forward, MethodType) and forward.__func__ in forwards
 
 
 def _is_skinny(x: Tensor) -> bool:
