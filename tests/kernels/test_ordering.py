@@ -1,5 +1,6 @@
 """Streams, graphs and dependent launch, which only a GPU has."""
 
+import contextlib
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,3 +125,30 @@ def test_a_gpu_that_is_not_the_current_one(launches):
     assert_right(linear(x, weight), x, weight)
     assert launches
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("late", range(4), ids=["x", "weight", "norm", "residual"])
+def test_a_matmul_behind_the_norms_kernel_waits_for_both_before_it(late, launches):
+    """In fp16 the norm always runs apart."""
+    if not ARCH.dependent_launch:
+        pytest.skip("this GPU has no dependent launch")
+    shapes = (1, 2048), (512, 2048), (2048,), (1, 512)
+    x, weight, norm, residual = operands = [randn(*s, dtype=torch.float16) for s in shapes]
+    source = operands[late].clone()
+
+    def step():
+        return linear(x, weight, norm_weight=norm, residual=residual)
+
+    graph = torch.cuda.CUDAGraph()
+    for context in contextlib.nullcontext(), torch.cuda.graph(graph):
+        with context:
+            blocks = triton.cdiv(source.numel(), 8192)
+            slow_copy[(blocks,)](source, operands[late], source.numel(), 8192)
+            out = step()
+    with kernels_run() as names:
+        for _ in range(20):
+            source.normal_()
+            graph.replay()
+            assert torch.equal(out, step())
+    assert names.count("skinny_norm") == 40
+    assert len(launches) == 22
