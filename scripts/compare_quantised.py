@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from compare_vllm import OFFLINE
-from schemes import SCHEMES
+from configs import SCHEMES
 from torch import Tensor
 
 import rocm_skinny

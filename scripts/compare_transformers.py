@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 import torch
-from compare_vllm import FAMILIES, PROMPT_TOKENS, config_of
+from configs import FAMILIES, PROMPT_TOKENS, config_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import rocm_skinny

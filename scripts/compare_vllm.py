@@ -18,20 +18,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from schemes import SCHEMES
+from configs import FAMILIES, PROMPT_TOKENS, SCHEMES, config_of
 
 from rocm_skinny import settings
 from rocm_skinny.kernels.format import PACKED12
-from rocm_skinny.tuning.cases import MODELS
 
-FAMILIES = {
-    "llama-3.1-8b": ("llama", "LlamaForCausalLM", False),
-    "llama-3.2-1b": ("llama", "LlamaForCausalLM", True),
-    "qwen3-0.6b": ("qwen3", "Qwen3ForCausalLM", True),
-    "qwen3-4b": ("qwen3", "Qwen3ForCausalLM", True),
-}
-PROMPT_TOKENS = 32
 PREFILL_TOKENS = 2048
+# Random weights accept no draft, so each token costs one whole step.
+DRAFTED_TOKENS = 4
 WARM_STEPS, TIMED_STEPS = 8, 64
 MATMUL = re.compile("^skinny_|nvjet|gemm|gemv|splitK|wvSplitK|^Cijk_|machete|[mM]arlin|Gemm")
 # Tells the workers to list each kernel's time.
@@ -44,22 +38,11 @@ OFFLINE = {
 }
 
 
-def config_of(model: str) -> dict[str, Any]:
-    sizes, (model_type, architecture, tied) = MODELS[model], FAMILIES[model]
-    return {
-        "model_type": model_type,
-        "architectures": [architecture],
-        "tie_word_embeddings": tied,
-        "num_hidden_layers": sizes.layers,
-        "hidden_size": sizes.hidden,
-        "intermediate_size": sizes.intermediate,
-        "num_attention_heads": sizes.heads,
-        "num_key_value_heads": sizes.kv_heads,
-        "head_dim": sizes.head_dim,
-        "vocab_size": sizes.vocab,
-        "max_position_embeddings": 2 * PREFILL_TOKENS,
-        "dtype": "bfloat16",
-    }
+def write_config(parent: Path, model: str, scheme: str = "") -> str:
+    quantisation = {"quantization_config": SCHEMES[scheme]} if scheme in SCHEMES else {}
+    folder = Path(tempfile.mkdtemp(dir=parent))
+    (folder / "config.json").write_text(json.dumps(config_of(model) | quantisation))
+    return str(folder)
 
 
 class Tracer:
@@ -106,13 +89,17 @@ class Engine:
     def __init__(self, model: str, folder: Path, most_sequences: int) -> None:
         from vllm import LLM
 
+        model, _, drafter = model.partition("+")
         model, _, scheme = model.partition(":")
-        config = config_of(model)
-        if scheme in SCHEMES:
-            config["quantization_config"] = SCHEMES[scheme]
-        (folder / "config.json").write_text(json.dumps(config))
         self.llm = LLM(
-            str(folder),
+            write_config(folder, model, scheme),
+            speculative_config={
+                "method": "draft_model",
+                "model": write_config(folder, drafter),
+                "num_speculative_tokens": DRAFTED_TOKENS,
+            }
+            if drafter
+            else None,
             load_format="dummy",
             skip_tokenizer_init=True,
             enable_prefix_caching=False,
@@ -191,9 +178,12 @@ def main() -> None:
     models = [
         *FAMILIES,
         *(f"{model}:{scheme}" for model in FAMILIES for scheme in (*SCHEMES, PACKED12)),
+        "qwen3-4b+qwen3-0.6b",
+        "llama-3.1-8b+llama-3.2-1b",
     ]
-    parser.add_argument("models", nargs="+", choices=models, metavar="MODEL[:SCHEME]")
+    parser.add_argument("models", nargs="+", choices=models, metavar="MODEL[:SCHEME|+DRAFTER]")
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 64])
+    parser.add_argument("--traced", nargs="+", type=int, help="the batches to profile")
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--by-kernel", action="store_true", help="list each kernel in the profile")
     args = parser.parse_args()
@@ -216,7 +206,8 @@ def main() -> None:
             report(model, arms, "memory", 0, rounds=1)
         # Last, because a process that has been traced launches kernels more slowly.
         for model, arms in engines.items():
-            report(model, arms, "trace", min(args.batches), rounds=3)
+            for batch in args.traced or [min(args.batches)]:
+                report(model, arms, "trace", batch, rounds=3)
     finally:
         for arm in everyone:
             with contextlib.suppress(BrokenPipeError):

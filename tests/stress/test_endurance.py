@@ -87,12 +87,12 @@ def test_a_million_eager_calls_over_changing_shapes_leave_host_memory_flat(monke
     monkeypatch.setattr(Launch, "__call__", lambda *given: (next(launches), launch(*given)))
     xs, weight = [randn(tokens, 256) for tokens in (1, 2, 8, 16)], randn(5000, 256)
     resident = []
-    for rows in range(1, 1 + len(weight)):
-        part = weight[:rows]
-        for x in xs * 50:
-            linear(x, part)
-        if rows in (len(weight) // 2, len(weight)):
-            resident.append(psutil.Process().memory_info().rss)
+    for first in 1, 2:  # the odd sizes load every binary that the even ones need
+        for rows in range(first, 1 + len(weight), 2):
+            part = weight[:rows]
+            for x in xs * 50:
+                linear(x, part)
+        resident.append(psutil.Process().memory_info().rss)
     assert next(launches) == 1_000_000
     assert resident[1] - resident[0] < 4 << 20
 

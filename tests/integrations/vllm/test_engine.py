@@ -163,3 +163,14 @@ def test_a_quantised_checkpoint_decodes_as_its_dequantised_weights_do(scheme, en
         expected = logits.log_softmax(-1).topk(5).values.flip(-1)
         # The prefill is stock, and there FP8 rounds the activations.
         torch.testing.assert_close(ours, expected, rtol=0, atol=0.4 if "fp8" in scheme else 0.1)
+
+
+@pytest.mark.gpu
+def test_speculative_decoding(engine, tmp_path):
+    """The model drafts for itself, so a step verifies several tokens of each sequence."""
+    drafter = {"method": "draft_model", "model": str(tmp_path / "model")}
+    stock, _ = engine(EAGER, **NOT_INSTALLED)
+    ours, log = engine({"speculative_config": drafter | {"num_speculative_tokens": 2}})
+    assert len(re.findall(r"took (\d+) of \1 linear and vocabulary layers", log)) == 2
+    assert_agree(ours["start"], stock["start"])
+    assert counts(ours["start"])[0] >= 2 * BLOCK_MATMULS
