@@ -17,6 +17,7 @@ class FileError(ValueError):
 
     def __init__(self, source: object, cause: object) -> None:
         super().__init__(source, cause)
+        self.cause = cause
 
     def __str__(self) -> str:
         return "{}: {}".format(*self.args)

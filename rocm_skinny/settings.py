@@ -8,6 +8,8 @@ PACK = "ROCM_SKINNY_PACK"
 FUSE = "ROCM_SKINNY_FUSE"
 CACHE = "ROCM_SKINNY_CACHE"
 TABLE = "ROCM_SKINNY_TABLE"
+VARIABLES = SWITCH, PACK, FUSE, CACHE, TABLE
+SWITCHED_OFF = f"switched off by {SWITCH}"
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
 

@@ -1,21 +1,43 @@
 import importlib.metadata
 import re
+import sys
 
 import pytest
 
 import rocm_skinny
 from tests.support import python
 
+OPTIONAL = "vllm", "transformers", "matplotlib"
 
-def test_importing_loads_nothing_heavy_and_touches_no_gpu():
+
+def imported_by(code):
+    """The packages that a fresh process loads for `code`, apart from Python's own."""
+    report = "print(*{name.partition('.')[0] for name in sys.modules.keys() - before})"
+    out = python("-c", f"import sys; before = set(sys.modules)\n{code}\n{report}").stdout
+    return set(out.splitlines()[-1].split()) - sys.stdlib_module_names
+
+
+def test_the_import_loads_no_other_package():
+    assert imported_by("import rocm_skinny") == {"rocm_skinny"}
+
+
+def test_help_loads_nothing_slow():
+    loaded = imported_by("from rocm_skinny.cli import app; app(['--help'], standalone_mode=False)")
+    assert "typer" in loaded
+    assert not loaded & {*OPTIONAL, "torch", "triton", "numpy", "huggingface_hub", "safetensors"}
+
+
+def test_the_public_names_need_no_optional_package_and_touch_no_gpu():
     code = """
-import sys, rocm_skinny, rocm_skinny.cli
-assert "torch" not in sys.modules
 from rocm_skinny import *
 import torch
-print(torch.cuda.is_initialized(), {"vllm", "transformers"} & set(sys.modules))
+assert patch(torch.nn.Linear(8, 8)).taken
+assert not torch.cuda.is_initialized()
+assert "torch._dynamo" not in sys.modules  # which takes longer than torch itself
 """
-    assert python("-c", code).stdout == "False set()\n"
+    loaded = imported_by(code)
+    assert "triton" in loaded
+    assert not loaded & {*OPTIONAL, "typer", "huggingface_hub"}
 
 
 def test_unknown_names_are_attribute_errors():

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from rocm_skinny.cli import inputs
+from rocm_skinny.cli import inputs, machine
 from rocm_skinny.cli.inputs import Dtype, Models, Ranks, Shapes
-from rocm_skinny.cli.tables import print_libraries, print_table
+from rocm_skinny.cli.output import failing_on, print_libraries, print_table, say
 from rocm_skinny.dispatch.table import Mode
 from rocm_skinny.files import read_json, write_json
 from rocm_skinny.kernels.problem import ELEMENT_BYTES
@@ -26,7 +26,7 @@ def bench(
     tokens: Annotated[
         list[str] | None, typer.Option(help="Token counts.", show_default=_TOKENS)
     ] = None,
-    dtype: Dtype = Dtype.bfloat16,
+    dtype: Dtype = "bfloat16",
     padding: Annotated[
         list[str] | None, typer.Option(help=inputs.PADDING_HELP, show_default=_PADDINGS)
     ] = None,
@@ -43,21 +43,18 @@ def bench(
     counts = inputs.parse_numbers(tokens or [_TOKENS], "--tokens", range(1, 10**6))
     workloads = inputs.parse_workloads(model or [], shape or [], tensor_parallel)
     problems = inputs.problems_of(workloads, counts, dtype, padding or [_PADDINGS])
-    with inputs.failing_on():
+    with failing_on():
         old = read_json(compare, Results) if compare else None
-    inputs.check_writable(json)
-    _check_plot(plot)
-    device = inputs.measuring_device("bench")
-    import torch
-
-    from rocm_skinny.calibration.race import TileFault
-    from rocm_skinny.calibration.timer import TimingError
+    machine.check_writable(json)
+    if plot:
+        _check_plot(plot)
+    device = machine.measuring_device("bench")
     from rocm_skinny.tuning.bench import bench as measure
 
-    with inputs.failing_on(ArithmeticError, TileFault, TimingError, torch.OutOfMemoryError):
+    with machine.failing_on_the_gpus_errors():
         results = measure(problems, device)
     print_results(results, workloads, old)
-    with inputs.failing_on(OSError):
+    with failing_on(OSError):
         if json:
             write_json(json, results)
         if plot:
@@ -66,21 +63,18 @@ def bench(
             draw(results, plot)
 
 
-def _check_plot(path: Path | None) -> None:
-    if path and path.suffix.lower() not in _PICTURES:
+def _check_plot(path: Path) -> None:
+    if path.suffix.lower() not in _PICTURES:
         raise typer.BadParameter(
             f"{str(path)!r} does not end in one of {', '.join(_PICTURES)}", param_hint="--plot"
         )
-    if path and inputs.missing_packages("matplotlib"):
-        inputs.fail("--plot needs matplotlib; install it with pip")
-    inputs.check_writable(path)
+    machine.check_packages("--plot", "matplotlib")
+    machine.check_writable(path)
 
 
 def print_results(results: Results, workloads: list[Workload], old: Results | None) -> None:
     bandwidth, cells = results.bandwidth_gb_per_s, results.cells
-    typer.echo(
-        f"{results.stamp}\n{cells[0].problem.dtype}; measured bandwidth {bandwidth:.0f} GB/s"
-    )
+    say(f"{results.stamp}\n{cells[0].problem.dtype}; measured bandwidth {bandwidth:.0f} GB/s")
     modes, earlier = list(cells[0].times), {c.problem: c for c in old.cells} if old else {}
     others = sorted({name for cell in cells for name in cell.libraries} - {results.library})
     print_table(
@@ -113,7 +107,7 @@ def print_results(results: Results, workloads: list[Workload], old: Results | No
     print_libraries(speedups, results.library)
     if old:
         shared = sum(cell.problem in earlier for cell in cells)
-        typer.echo(f"\nCompared {shared} of {len(cells)} cells with a run on {old.stamp}")
+        say(f"\nCompared {shared} of {len(cells)} cells with a run on {old.stamp}")
 
 
 def _times(cell: Cell, mode: Mode, old: Cell | None) -> str:

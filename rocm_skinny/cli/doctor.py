@@ -4,6 +4,7 @@ import textwrap
 
 import typer
 
+from rocm_skinny.cli.output import say
 from rocm_skinny.diagnosis.examine import examine
 
 
@@ -13,8 +14,8 @@ def doctor() -> None:
     # Line by line, so that a crash in a kernel leaves what came before it.
     for finding in examine():
         label = finding.topic + (" (!)" if finding.is_fault else "")
-        typer.echo(f"{label:16}{textwrap.indent(finding.text, ' ' * 16).lstrip()}")
+        say(f"{label:16}{textwrap.indent(finding.text, ' ' * 16).lstrip()}")
         to_do += [finding.advice] if finding.advice else []
         faults += finding.is_fault
-    typer.echo("\n" + ("\n".join(f"To do: {line}" for line in to_do) or "Nothing to do."))
+    say("\n" + ("\n".join(f"To do: {line}" for line in to_do) or "Nothing to do."))
     raise typer.Exit(1 if faults else 0)

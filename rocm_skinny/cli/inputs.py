@@ -1,42 +1,46 @@
-"""What the commands accept from the user and need from the machine."""
+"""The options that commands share, read as people type them."""
 
-import contextlib
-import enum
-import importlib.util
 import os
 import re
-import stat
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
-from rocm_skinny import settings
-from rocm_skinny.dispatch.table import read_named_table
+from rocm_skinny.cli.output import fail
 from rocm_skinny.files import FileError
 from rocm_skinny.kernels.format import DENSE, PACKED12, format_of
-from rocm_skinny.kernels.problem import ELEMENT_BYTES, MAX_FEATURES, Problem
+from rocm_skinny.kernels.problem import DTYPES, ELEMENT_BYTES, MAX_FEATURES, Problem
 from rocm_skinny.tuning.cases import DEFAULT_SETS, MODELS, SHAPE_SETS
 from rocm_skinny.tuning.checkpoint import read_workloads
 from rocm_skinny.tuning.workload import Shape, Workload, matmuls, model_workloads
 
-if TYPE_CHECKING:
-    import torch
-
 MAX_SHAPES = 256
+PADDING_HELP = "Bytes after each weight row. On gfx11, vLLM 0.36 adds 128 to some."
+_PRESETS = ", ".join(["all", *SHAPE_SETS, *MODELS])
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
 
-class Dtype(str, enum.Enum):
-    bfloat16 = "bfloat16"
-    float16 = "float16"
+def _parse_dtype(text: str) -> str:
+    name = text.strip().lower().removeprefix("torch.")
+    if (dtype := _SHORT_DTYPES.get(name, name)) not in DTYPES:
+        raise typer.BadParameter(f"{text!r} is neither {' nor '.join(DTYPES)}")
+    return dtype
+
+
+def _parse_format(text: str) -> str:
+    if (label := text.strip().lower()) in (DENSE, PACKED12):
+        return label
+    try:
+        return format_of(label).label
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 Models = Annotated[
     list[str] | None,
     typer.Option(
-        help="A hub name, a folder, a safetensors file, a config, or one of: "
-        f"all, {', '.join([*SHAPE_SETS, *MODELS])}. May be repeated.",
+        help=f"A hub name, a folder, a safetensors file, a config, or one of: {_PRESETS}. "
+        "May be repeated.",
         show_default=" and ".join(DEFAULT_SETS),
     ),
 ]
@@ -44,67 +48,15 @@ Shapes = Annotated[list[str] | None, typer.Option(help="A weight as OUTxIN. May 
 Ranks = Annotated[
     int, typer.Option(min=1, max=1024, help="Take one rank's shard of each model's layers.")
 ]
+Dtype = Annotated[str, typer.Option(callback=_parse_dtype, help=f"{' or '.join(DTYPES)}.")]
 WeightFormat = Annotated[
     str,
-    typer.Option("--format", help="How the weight is stored, such as int4-g128 or fp8-f32."),
+    typer.Option(
+        "--format",
+        callback=_parse_format,
+        help="How the weight is stored, such as int4-g128 or fp8-f32.",
+    ),
 ]
-PADDING_HELP = "Bytes after each weight row. On gfx11, vLLM 0.36 adds 128 to some."
-
-
-def fail(message: str) -> NoReturn:
-    typer.echo(f"rocm-skinny: {message}", err=True)
-    raise typer.Exit(1)
-
-
-@contextlib.contextmanager
-def failing_on(*errors: type[BaseException]) -> Iterator[None]:
-    """Turn these, and errors in the user's files, into a message."""
-    expected: tuple[type[BaseException], ...] = FileError, *errors
-    try:
-        yield
-    except expected as error:
-        fail(str(error))
-
-
-def missing_packages(*packages: str) -> list[str]:
-    return [name for name in packages if importlib.util.find_spec(name) is None]
-
-
-def check_environment(*packages: str) -> None:
-    """Stop with a message if a package is missing or a setting means nothing."""
-    if missing := missing_packages(*packages):
-        fail(f"this command needs {' and '.join(missing)}; install the build for your GPU")
-    with failing_on(settings.SettingError):
-        settings.enabled()
-        read_named_table()
-
-
-def check_writable(path: Path | None) -> None:
-    """Before minutes of measuring, not after."""
-    if path is None:
-        return
-    try:
-        is_folder = stat.S_ISDIR(path.stat().st_mode)
-    except FileNotFoundError:
-        is_folder = False
-    except OSError as error:
-        fail(f"cannot write {path}: {error.strerror}")
-    if is_folder or not os.access(path if path.exists() else path.parent, os.W_OK):
-        fail(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
-
-
-def measuring_device(command: str) -> "torch.device":
-    check_environment("torch", "triton")
-    import torch
-
-    from rocm_skinny.arch import detect
-    from rocm_skinny.kernels.build import INTERPRETED
-
-    if INTERPRETED or not torch.cuda.is_available():
-        fail(f"{command} needs a GPU that torch can see, and TRITON_INTERPRET unset")
-    if reason := detect(torch.cuda.current_device()).refusal:
-        fail(reason)
-    return torch.device("cuda", torch.cuda.current_device())
 
 
 def parse_shape(text: str) -> Shape:
@@ -118,24 +70,17 @@ def parse_shape(text: str) -> Shape:
     return int(match[1]), int(match[2])
 
 
-def parse_format(text: str) -> str:
-    if (label := text.strip().lower()) in (DENSE, PACKED12):
-        return label
-    try:
-        return format_of(label).label
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--format") from None
-
-
 def parse_numbers(texts: list[str], option: str, allowed: range) -> list[int]:
     parts = [part for text in texts for part in text.replace(",", " ").split()]
-    if not parts or not all(re.fullmatch(r"\d{1,9}", p) and int(p) in allowed for p in parts):
+    # No leading zero, since 2,048 does not mean 2 and 48.
+    numbers = [int(part) for part in parts if re.fullmatch(r"0|[1-9]\d{0,8}", part)]
+    if not parts or len(numbers) < len(parts) or not all(n in allowed for n in numbers):
         kind = "numbers" if allowed.step == 1 else f"multiples of {allowed.step}"
         raise typer.BadParameter(
             f"{' '.join(texts)!r} is not a list of {kind} from {allowed[0]} to {allowed[-1]}",
             param_hint=option,
         )
-    return list(dict.fromkeys(map(int, parts)))
+    return list(dict.fromkeys(numbers))
 
 
 def parse_workloads(models: list[str], shapes: list[str], ranks: int) -> list[Workload]:
@@ -164,8 +109,7 @@ def _workloads(name: str, ranks: int) -> list[Workload]:
         return model_workloads(preset, MODELS[preset].tensors(), ranks, MODELS[preset].head_dim)
     if "/" not in name and not os.path.exists(name):
         raise typer.BadParameter(
-            f"{name!r} is not a path, a hub name such as Qwen/Qwen3-8B, "
-            f"or one of all, {', '.join([*SHAPE_SETS, *MODELS])}",
+            f"{name!r} is not a path, a hub name such as Qwen/Qwen3-8B, or one of {_PRESETS}",
             param_hint="--model",
         )
     return read_workloads(name, ranks)
@@ -174,7 +118,7 @@ def _workloads(name: str, ranks: int) -> list[Workload]:
 def problems_of(
     workloads: list[Workload],
     token_counts: list[int],
-    dtype: Dtype,
+    dtype: str,
     paddings: list[str],
     form: str = DENSE,
 ) -> list[Problem]:
@@ -182,7 +126,7 @@ def problems_of(
     paddings_bytes = parse_numbers(paddings, "--padding", range(0, 4097, 16))
     unit = ELEMENT_BYTES if form == DENSE else 1
     return [
-        Problem(tokens, *m.shape, dtype.value, m.has_bias, padding=padding // unit, format=form)
+        Problem(tokens, *m.shape, dtype, m.has_bias, padding=padding // unit, format=form)
         for m in matmuls(workloads)
         for padding in (paddings_bytes if m.out_features > 1 else [0])
         for tokens in token_counts

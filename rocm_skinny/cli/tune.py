@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from rocm_skinny.cli import inputs
+from rocm_skinny.cli import inputs, machine
 from rocm_skinny.cli.inputs import Dtype, Models, Ranks, Shapes, WeightFormat
-from rocm_skinny.cli.tables import print_libraries, print_table
+from rocm_skinny.cli.output import fail, print_libraries, print_table, say
 from rocm_skinny.dispatch.plan import refusal
 from rocm_skinny.dispatch.table import GRAPH_TIMES, Entry, problems_to_measure, steps_of
 from rocm_skinny.kernels.format import DENSE
@@ -28,7 +28,7 @@ def tune(
     tokens: Annotated[
         list[str] | None, typer.Option(help="Token counts.", show_default="all that a kernel takes")
     ] = None,
-    dtype: Dtype = Dtype.bfloat16,
+    dtype: Dtype = "bfloat16",
     form: WeightFormat = DENSE,
     padding: Annotated[
         list[str] | None, typer.Option(help=inputs.PADDING_HELP, show_default="0")
@@ -42,7 +42,6 @@ def tune(
     ] = None,
 ) -> None:
     """Sweep every tile, use the winners from now on, and write a file that you can contribute."""
-    form = inputs.parse_format(form)
     counts = list(steps_of(form))
     if tokens:
         counts = inputs.parse_numbers(tokens, "--tokens", range(1, counts[-1] + 1))
@@ -51,12 +50,8 @@ def tune(
     problems = problems_to_measure(
         inputs.problems_of(workloads, counts, dtype, padding or ["0"], form)
     )
-    inputs.check_writable(output)
-    device = inputs.measuring_device("tune")
-    import torch
-
-    from rocm_skinny.calibration.race import TileFault
-    from rocm_skinny.calibration.timer import TimingError
+    machine.check_writable(output)
+    device = machine.measuring_device("tune")
     from rocm_skinny.dispatch.database import database_of
     from rocm_skinny.tuning.tune import tune as sweep
 
@@ -64,28 +59,26 @@ def tune(
     path = output or Path(f"{database.stamp.slug}.json")
     reason = refusal(problems[0], database.gpu)
     if not (problems := [problem for problem in problems if not refusal(problem, database.gpu)]):
-        inputs.fail(str(reason))
+        fail(str(reason))
     for ending in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(ending) == signal.SIG_DFL:  # nohup has the second ignored
             signal.signal(ending, signal.default_int_handler)
     try:
-        with inputs.failing_on(OSError, TileFault, TimingError, torch.OutOfMemoryError):
+        with machine.failing_on_the_gpus_errors():
             entries = sweep(problems, device, path)
     except KeyboardInterrupt:
-        inputs.fail(f"interrupted. {path} has what was measured; the same command goes on from it")
+        fail(f"interrupted. {path} has what was measured; the same command goes on from it")
     if not entries:
-        inputs.fail("no tile could be timed. Is the GPU busy? `rocm-skinny doctor` checks the rest")
-    typer.echo(database.stamp)
+        fail("no tile could be timed. Is the GPU busy? `rocm-skinny doctor` checks the rest")
+    say(database.stamp)
     print_sweep(entries, workloads)
-    typer.echo(f"\nWrote {path}")
+    say(f"\nWrote {path}")
     with database.cache.locked():
         if not database.cache.save():
-            inputs.fail(
-                f"the cache cannot be written; to use the winners, set {TABLE} to that file"
-            )
-    typer.echo(f"The winners are in {database.cache.path}, and are used from the next start")
+            fail(f"the cache cannot be written; to use the winners, set {TABLE} to that file")
+    say(f"The winners are in {database.cache.path}, and are used from the next start")
     if missed := len(problems) - len(entries):
-        inputs.fail(
+        fail(
             f"{missed} of {len(problems)} problems had no usable tile, or the GPU was busy; "
             "the same command tries them again"
         )

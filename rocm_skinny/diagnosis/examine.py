@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from rocm_skinny import __version__, settings
-from rocm_skinny.diagnosis.finding import Finding, fault
+from rocm_skinny.diagnosis.finding import REPORT_IT, Finding, fault
 from rocm_skinny.diagnosis.plugin import check_plugin
 from rocm_skinny.dispatch.table import read_named_table
 from rocm_skinny.files import FileError
@@ -26,6 +26,10 @@ def examine() -> Iterator[Finding]:
     yield Finding("rocm_skinny", f"{__version__}, {system}")
     variables = [f"{k}={v}" for k, v in sorted(os.environ.items()) if _VARIABLES.fullmatch(k)]
     yield Finding("Environment", " ".join(variables) or "no switch is set")
+    for name in sorted(os.environ.keys() - settings.VARIABLES):
+        if name.startswith(settings.SWITCH):
+            advice = f"Rename it to one of {', '.join(settings.VARIABLES)}."
+            yield Finding("Settings", f"{name} means nothing to this release", advice)
     faults = list(_check_settings())
     yield from faults
     for package in _OLDEST:  # torch first, which settles how Triton is imported
@@ -34,10 +38,13 @@ def examine() -> Iterator[Finding]:
         yield finding
     if faults:
         return
-    from rocm_skinny.diagnosis.gpu import check_gpus
-
     yield check_plugin()
-    yield from check_gpus()
+    try:
+        from rocm_skinny.diagnosis.gpu import check_gpus
+
+        yield from check_gpus()
+    except Exception as error:  # after a fault, any call into the driver may raise
+        yield fault("GPU", f"the checks ended early: {type(error).__name__}: {error}", REPORT_IT)
 
 
 def _check_settings() -> Iterator[Finding]:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+REPORT_IT = "Report this output as a bug."
+
 
 class Finding(NamedTuple):
     topic: str

@@ -10,7 +10,7 @@ from rocm_skinny import settings
 from rocm_skinny.arch import detect
 from rocm_skinny.calibration.race import TileFault
 from rocm_skinny.calibration.timer import TimingError
-from rocm_skinny.diagnosis.finding import Finding, fault
+from rocm_skinny.diagnosis.finding import REPORT_IT, Finding, fault
 from rocm_skinny.dispatch.database import Database, database_of
 from rocm_skinny.dispatch.operands import describe
 from rocm_skinny.dispatch.rules import rule_tile
@@ -23,7 +23,6 @@ from rocm_skinny.tuning.bench import bench
 from rocm_skinny.tuning.results import Results
 from rocm_skinny.tuning.summary import Spread, library_speedups
 
-_REPORT = "Report this output as a bug."
 _CHECKED_TOKENS, _CHECKED_SHAPES = (1, 5, 16), ((67, 1096), (67, 101))
 _TIMED_TOKENS, _TIMED_SHAPES = (1, 4, 16), ((1024, 2048), (4096, 4096), (4096, 14336))
 _WORTH_A_SWITCH = 1.03
@@ -74,11 +73,14 @@ def check_kernels(device: torch.device) -> Finding:
         out = x.new_full((problem.tokens, problem.out_features), torch.nan)
         try:
             Launch(tile, *describe(x, weight, bias), device)(x, weight, bias, out)
+            ratio = error_ratio(out, x, weight, bias)  # waits for the kernel
         except BuildError as error:
             advice = "Triton needs a C compiler, Python's headers and a writable TRITON_CACHE_DIR."
             return fault("Kernels", str(error), advice)
-        if not error_ratio(out, x, weight, bias) <= 1:
-            advice = f"Calibration keeps a wrong tile out. {_REPORT}"
+        except RuntimeError as error:
+            return fault("Kernels", f"{tile} faulted for {problem}: {error}", REPORT_IT)
+        if not ratio <= 1:
+            advice = f"Calibration keeps a wrong tile out. {REPORT_IT}"
             return fault("Kernels", f"{tile} is wrong for {problem}", advice)
     where = "in Triton's interpreter, which shows no speed" if INTERPRETED else "on this GPU"
     return Finding("Kernels", f"correct in {len(tiles)} of {len(tiles)} cases {where}")
@@ -95,7 +97,7 @@ def check_cache(database: Database) -> Finding:
         return fault("Measurements", f"{text}, which cannot be written", advice)
     if rejected := database.cache.table.rejected:
         lines = [text, *(f"rejected {r.tile.label}: {r.reason}" for r in rejected[:5])]
-        advice = f"{_REPORT} Delete the cache file to give rejected tiles another try."
+        advice = f"{REPORT_IT} Delete the cache file to give rejected tiles another try."
         return fault("Measurements", "\n".join(lines), advice)
     return Finding("Measurements", text)
 
@@ -108,7 +110,7 @@ def _check_speed(device: torch.device) -> Iterator[Finding]:
     try:
         results = bench(problems, device, ["chained", "spaced"])
     except TileFault as error:
-        yield fault("Speed", f"could not be timed: {error}", _REPORT)
+        yield fault("Speed", f"could not be timed: {error}", REPORT_IT)
         return
     except (ArithmeticError, TimingError, torch.OutOfMemoryError) as error:
         yield fault("Speed", f"could not be timed: {error}", "Run this again on an idle GPU.")

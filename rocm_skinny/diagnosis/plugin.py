@@ -1,7 +1,6 @@
 """Whether vLLM would load the plugin, and whether that would take anything."""
 
 import importlib.metadata
-import importlib.util
 import os
 
 from rocm_skinny.diagnosis.finding import Finding, fault
@@ -10,7 +9,9 @@ _TOPIC, _NAME = "vLLM", "rocm_skinny"
 
 
 def check_plugin() -> Finding:
-    if importlib.util.find_spec("vllm") is None:
+    try:  # the name alone would also find a clone of vLLM in the current folder
+        version = importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:
         return Finding(_TOPIC, "not installed; `patch` and `linear` do not need it")
     if _NAME not in importlib.metadata.entry_points(group="vllm.general_plugins").names:
         advice = "Install rocm_skinny with pip, into vLLM's environment."
@@ -26,9 +27,9 @@ def check_plugin() -> Finding:
 
         internals.loaders()
     except Exception as error:  # vLLM's own import fails in many ways
-        text = f"{importlib.metadata.version('vllm')} cannot be hooked into: {error}"
+        text = f"{version} cannot be hooked into: {error}"
         return fault(_TOPIC, text, "Use a working vLLM from 0.26 to 0.36.")
     if reason := engine_reason():
-        text = f"{internals.version} would load the plugin and stay stock: {reason}"
+        text = f"{version} would load the plugin and stay stock: {reason}"
         return Finding(_TOPIC, text, "Unset that variable to use the kernels in vLLM.")
-    return Finding(_TOPIC, f"{internals.version} would load the plugin")
+    return Finding(_TOPIC, f"{version} would load the plugin")

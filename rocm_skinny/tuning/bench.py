@@ -72,6 +72,7 @@ def _bandwidth(rig: Rig) -> float:
     rows = max(1, min(_BANDWIDTH_BYTES, rig.scratch.room() // 2) // (2 * _BANDWIDTH_COLUMNS))
     weight = rig.scratch.random(rows, _BANDWIDTH_COLUMNS, torch.float16)
     x = weight[:1].clone()
+    linear(x, weight)  # the first call calibrates, which is not to happen under the timer
     arms: list[Arm] = [
         lambda _: weight.view(torch.float32).sum(),
         lambda _: F.linear(x, weight),

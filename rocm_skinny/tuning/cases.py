@@ -40,6 +40,8 @@ GRID_SHAPES: tuple[Shape, ...] = (
 )
 DEFAULT_SETS = {"reference": REFERENCE_SHAPES, "uncommon": UNCOMMON_SHAPES}
 SHAPE_SETS = DEFAULT_SETS | {"grid": GRID_SHAPES}
+QKV = "q_proj", "k_proj", "v_proj"
+ATTENTION, MLP = (*QKV, "o_proj"), ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -54,28 +56,28 @@ class Model:
     head_dim: int
     vocab: int
     experts: int = 0
-    qkv_bias: bool = False
+    # The names of the layers that have a bias.
+    biased: tuple[str, ...] = ()
 
     def tensors(self) -> Tensors:
         """The linear layers of its checkpoint. Experts are left out, since they stay stock."""
         query, key = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        block: Tensors = {"o_proj.weight": (self.hidden, query)}
-        for name, width in {"q_proj": query, "k_proj": key, "v_proj": key}.items():
-            block[f"{name}.weight"] = width, self.hidden
-            if self.qkv_bias:
-                block[f"{name}.bias"] = (width,)
+        shapes = {"o_proj": (self.hidden, query), "q_proj": (query, self.hidden)}
+        shapes["k_proj"] = shapes["v_proj"] = key, self.hidden
         if self.experts:
-            block["router.weight"] = self.experts, self.hidden
+            shapes["router"] = self.experts, self.hidden
         else:
-            block["gate_proj.weight"] = block["up_proj.weight"] = self.intermediate, self.hidden
-            block["down_proj.weight"] = self.hidden, self.intermediate
+            shapes["gate_proj"] = shapes["up_proj"] = self.intermediate, self.hidden
+            shapes["down_proj"] = self.hidden, self.intermediate
+        block: Tensors = {f"{name}.weight": shape for name, shape in shapes.items()}
+        block |= {f"{name}.bias": shapes[name][:1] for name in shapes if name in self.biased}
         blocks = {f"layers.{i}.{name}": block[name] for i in range(self.layers) for name in block}
         return blocks | {"lm_head.weight": (self.vocab, self.hidden)}
 
 
 MODELS = {
     "smollm2-135m": Model(30, 576, 1536, 9, 3, 64, 49152),
-    "qwen2.5-0.5b": Model(24, 896, 4864, 14, 2, 64, 151936, qkv_bias=True),
+    "qwen2.5-0.5b": Model(24, 896, 4864, 14, 2, 64, 151936, biased=QKV),
     "qwen3-0.6b": Model(28, 1024, 3072, 16, 8, 128, 151936),
     "qwen3-1.7b": Model(28, 2048, 6144, 16, 8, 128, 151936),
     "qwen3-4b": Model(36, 2560, 9728, 32, 8, 128, 151936),
@@ -86,5 +88,7 @@ MODELS = {
     "llama-3.1-8b": Model(32, 4096, 14336, 32, 8, 128, 128256),
     "gemma-3-4b": Model(34, 2560, 10240, 8, 4, 256, 262208),
     "mistral-7b": Model(32, 4096, 14336, 32, 8, 128, 32768),
-    "gpt-oss-20b": Model(24, 2880, 2880, 64, 8, 64, 201088, experts=32, qkv_bias=True),
+    "gpt-oss-20b": Model(
+        24, 2880, 2880, 64, 8, 64, 201088, experts=32, biased=(*ATTENTION, "router")
+    ),
 }

@@ -1,6 +1,7 @@
-"""Read a model's sizes from safetensors headers or a config. No weight is read and no code run."""
+"""Read a model's sizes from safetensors headers or its config. No weight is read, no code run."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +10,14 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from rocm_skinny.files import MAX_BYTES, FileError, convert, parse_json, read_json
-from rocm_skinny.kernels.problem import MAX_FEATURES
-from rocm_skinny.tuning.cases import Model
+from rocm_skinny.tuning.config import read_head_dim, read_model
 from rocm_skinny.tuning.workload import Tensors, Workload, model_workloads
 
-_CONFIG, _INDEX = "config.json", "model.safetensors.index.json"
+logger = logging.getLogger("rocm_skinny")
+_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_OTHER_WEIGHTS = ".bin", ".pt", ".pth", ".ckpt", ".gguf"
 # An fp32 checkpoint is served in 16 bits.
 _UNQUANTISED = "BF16", "F16", "F32"
-_Size = Annotated[int, Meta(gt=0, le=MAX_FEATURES)]
 
 
 class _Tensor(Struct):
@@ -25,36 +26,7 @@ class _Tensor(Struct):
 
 
 class _Index(Struct):
-    weight_map: dict[str, str]
-
-
-class _Config(Struct):
-    """The fields of Llama's config and its many relatives'."""
-
-    num_hidden_layers: Annotated[int, Meta(gt=0, le=4096)]
-    hidden_size: _Size
-    intermediate_size: _Size
-    num_attention_heads: _Size
-    vocab_size: _Size
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
-    num_experts: Annotated[int, Meta(ge=0)] | None = None
-    num_local_experts: Annotated[int, Meta(ge=0)] | None = None
-    attention_bias: bool | None = None
-    model_type: str = ""
-
-    def model(self) -> Model:
-        return Model(
-            self.num_hidden_layers,
-            self.hidden_size,
-            self.intermediate_size,
-            self.num_attention_heads,
-            self.num_key_value_heads or self.num_attention_heads,
-            self.head_dim or self.hidden_size // self.num_attention_heads,
-            self.vocab_size,
-            experts=self.num_experts or self.num_local_experts or 0,
-            qkv_bias=bool(self.attention_bias) or self.model_type.startswith("qwen2"),
-        )
+    weight_map: dict[str, Annotated[str, Meta(pattern=r"^[^\x00-\x1f]+$")]]
 
 
 def read_workloads(source: str, ranks: int) -> list[Workload]:
@@ -66,11 +38,13 @@ def read_workloads(source: str, ranks: int) -> list[Workload]:
         tensors, config = _read_hub(source)
     head_dim = 1
     if tensors is None:
-        model = _read_config(config)
+        model = read_model(config)
         tensors, head_dim = model.tensors(), model.head_dim
-    else:
-        with contextlib.suppress(FileError):  # it is needed only where ranks share a head
-            head_dim = _read_config(config).head_dim
+    elif ranks > 1:
+        try:
+            head_dim = read_head_dim(config)
+        except FileError as error:
+            logger.warning("rocm_skinny assumes that no ranks share a key head: %s", error)
     try:
         return model_workloads(source, tensors, ranks, head_dim)
     except ValueError as error:
@@ -83,10 +57,13 @@ def weight_files(source: str) -> list[Path]:
         import huggingface_hub as hub
 
         with _asking_the_hub(source):
-            names = hub.get_safetensors_metadata(source).files_metadata
+            try:  # unlike a listing, a download also works offline, from the hub's cache
+                names = _shards(Path(hub.hf_hub_download(source, _INDEX)))
+            except hub.errors.EntryNotFoundError:
+                names = [_WEIGHTS]
             return [Path(hub.hf_hub_download(source, name)) for name in names]
     if not (files := _local_files(path)[0]):
-        raise FileError(source, "it holds no safetensors file")
+        raise FileError(path, "it holds no safetensors file, and no other kind is read")
     return files
 
 
@@ -95,7 +72,8 @@ def _local_path(source: str) -> Path | None:
     path = Path(os.path.expanduser(source))
     if os.path.exists(path):
         return path
-    if source.startswith((".", "/", "~")) or source.count("/") > 1:
+    is_file_name = path.suffix in (".json", ".safetensors", *_OTHER_WEIGHTS)
+    if is_file_name or source.startswith((".", "/", "~")) or source.count("/") > 1:
         raise FileError(source, "no such file or folder")
     return None
 
@@ -107,12 +85,21 @@ def _local_files(path: Path) -> tuple[list[Path], Path]:
     if path.name == _INDEX:
         path = path.parent
     if not path.is_dir():
+        if path.suffix in _OTHER_WEIGHTS:
+            raise FileError(path, "only safetensors files and configs are read")
         return [], path
-    files = sorted(path.glob("*.safetensors"))
-    if files and (path / _INDEX).exists():  # a folder may hold the weights a second time
-        names = set(read_json(path / _INDEX, _Index).weight_map.values())
-        files = [path / name for name in sorted(names)]
+    # macOS leaves a hidden file of the same ending beside each one that it copies.
+    files = sorted(path.glob("[!.]*.safetensors"))
+    # A folder may hold the weights a second time, or an adapter. transformers looks in this order.
+    if path / _WEIGHTS in files:
+        files = [path / _WEIGHTS]
+    elif files and (path / _INDEX).exists():
+        files = [path / name for name in _shards(path / _INDEX)]
     return files, path / _CONFIG
+
+
+def _shards(index: Path) -> list[str]:
+    return sorted(set(read_json(index, _Index).weight_map.values()))
 
 
 def _read_hub(name: str) -> tuple[Tensors | None, Path]:
@@ -134,7 +121,7 @@ def _asking_the_hub(name: str) -> Iterator[None]:
         yield
     except Exception as error:  # the hub's errors, and its HTTP client's, share no base class
         cause = " ".join(str(error).split())[:300]
-        raise FileError(name, f"not a preset or a path, and the hub says: {cause}") from error
+        raise FileError(name, f"not a path, and the hub says: {cause}") from error
 
 
 def read_shapes(paths: list[Path]) -> Tensors:
@@ -143,15 +130,15 @@ def read_shapes(paths: list[Path]) -> Tensors:
         try:
             with path.open("rb") as file:
                 start = file.read(8)
-                length = int.from_bytes(start, "little")
-                header = file.read(length) if length <= MAX_BYTES else b""
+                length = min(int.from_bytes(start, "little"), MAX_BYTES + 1)
+                header = file.read(length) if file.peek(1)[:1] == b"{" else b""
         except OSError as error:
             raise FileError(path, error.strerror) from error
         if start == b"version ":
             raise FileError(path, "a Git LFS pointer, not the weights; run `git lfs pull`")
         if not 0 < length == len(header):
             raise FileError(path, "not a safetensors file, or cut off within its header")
-        fields = parse_json(header, dict[str, Any], path)
+        fields = parse_json(header, dict[str, Any], f"{path}: its header")
         fields.pop("__metadata__", None)
         tensors |= {name: convert(t, _Tensor, f"{path}: {name}") for name, t in fields.items()}
     return _unquantised(tensors)
@@ -159,10 +146,3 @@ def read_shapes(paths: list[Path]) -> Tensors:
 
 def _unquantised(tensors: dict[str, Any]) -> Tensors:
     return {name: tuple(t.shape) for name, t in tensors.items() if t.dtype in _UNQUANTISED}
-
-
-def _read_config(path: Path) -> Model:
-    fields = read_json(path, dict[str, Any])
-    if isinstance(text := fields.get("text_config"), dict):
-        fields |= text
-    return convert(fields, _Config, path).model()

@@ -42,7 +42,7 @@ def tune(problems: Sequence[Problem], device: torch.device, path: Path) -> list[
     """Race the problems that `path` lacks. Saves there and in the cache, also if interrupted."""
     database = database_of(device)
     earlier = open_sweep(path, database).entries
-    swept = {e.problem: e for e in earlier if e.rival == torch_rival(e.problem).name and e.others}
+    swept = {e.problem: e for e in earlier if _is_complete(e)}
     tiles = {problem: _tiles(problem, database) for problem in problems if problem not in swept}
 
     def save() -> None:
@@ -72,6 +72,12 @@ def tune(problems: Sequence[Problem], device: torch.device, path: Path) -> list[
     finally:
         save()
     return [swept[problem] for problem in problems if problem in swept]
+
+
+def _is_complete(entry: Entry) -> bool:
+    """Whether it has all that the report needs, against the library that is now active."""
+    timed = entry.heats and entry.others.keys() >= {BEST, entry.rival}
+    return bool(timed) and entry.rival == torch_rival(entry.problem).name
 
 
 def _plans(problem: Problem, database: Database) -> dict[str, Tile | None]:

@@ -21,7 +21,7 @@ def test_cells_rates_and_the_summary(clock, tmp_path):
     saved = json.loads((tmp_path / "out.json").read_text())
     assert [cell["problem"]["padding"] for cell in saved["cells"]] == [0, 64, 0, 64]
     assert saved["cells"][2]["gb_per_s"] == round(24 * 64 * 2 / 2000, 1)
-    assert saved["bandwidth_gb_per_s"] == round(2**16 / 10, 1)
+    assert saved["bandwidth_gb_per_s"] == round(2**10 / 10, 1)
     assert imread(tmp_path / "out.png").std() > 0
 
 
@@ -50,7 +50,20 @@ def test_compare_marks_what_moved_by_more_than_its_noise(clock):
 def test_each_library_is_timed(monkeypatch):
     monkeypatch.setattr("rocm_skinny.tuning.rig.libraries", lambda: ["cublas", "cublaslt"])
     monkeypatch.setattr("rocm_skinny.tuning.rig.using", contextlib.nullcontext)
-    assert re.search(r"cublaslt +1.00 \(1.00-1.00\)", invoke(*SMALL).output)
+    output = invoke("bench", "--shape", "16x64", "--tokens", "1", "--padding", "0").output
+    assert re.search(r"cublaslt +1.00 \(1.00-1.00\)", output)
+
+
+@pytest.mark.usefixtures("_measurable")
+@pytest.mark.parametrize("command", ["bench", "tune"])
+def test_a_lost_gpu_gets_a_message(command, monkeypatch):
+    def lost(*_):
+        raise RuntimeError("an illegal memory access")
+
+    monkeypatch.setattr("rocm_skinny.tuning.rig.Scratch", lost)
+    result = invoke(command, "--shape", "16x64", "--tokens", "1")
+    assert result.exit_code == 1
+    assert "rocm-skinny: an illegal memory access" in result.output
 
 
 @pytest.mark.parametrize(

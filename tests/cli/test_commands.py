@@ -1,8 +1,15 @@
 import json
+import sys
 
 import pytest
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
+from rocm_skinny.arch import Gpu
+from rocm_skinny.cli import machine
 from rocm_skinny.cli.inputs import parse_numbers, parse_shape
+from rocm_skinny.cli.output import fail
+from tests.integrations.checkpoints import tiny_model
 from tests.support import DEVICE, invoke, python
 
 
@@ -14,25 +21,66 @@ def test_the_demo_needs_no_gpu_no_hub_and_no_variable():
     assert "tokens/s" in out
 
 
-def test_the_demo_takes_a_folder(tmp_path, launches):
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-
-    from tests.integrations.checkpoints import tiny_model
-
+@pytest.fixture
+def folder(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     letters = Tokenizer(models.BPE({chr(97 + i): i for i in range(26)}, []))
     PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(tmp_path)
-    result = invoke("demo", str(tmp_path), "--prompt", "abc", "--new-tokens", "3")
+    return tmp_path
+
+
+def test_the_demo_takes_a_folder(folder, launches):
+    result = invoke("demo", folder, "--prompt", "abc", "--new-tokens", "2")
     assert result.exit_code == 0, result.output
-    assert "at 3 of 3 steps" in result.output
+    assert "at 2 of 2 steps" in result.output
     assert launches
 
 
-def test_a_model_that_cannot_be_loaded_gets_a_message(tmp_path):
-    result = invoke("demo", str(tmp_path))
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "cannot load"),
+        (lambda path: path.write_text("version https://git-lfs"), "Git LFS pointer"),
+        (lambda path: path.rename(path.with_name("pytorch_model.bin")), "no safetensors file"),
+        (lambda path: None, "makes no token of '123'"),
+    ],
+    ids=["cut off", "pointer", "pickle", "prompt"],
+)
+def test_a_demo_that_cannot_start_gets_a_message(damage, message, folder):
+    damage(folder / "model.safetensors")
+    result = invoke("demo", folder, "--prompt", "123")
     assert result.exit_code == 1
-    assert f"cannot load {tmp_path}" in result.output
+    assert message in result.output
+
+
+@pytest.mark.parametrize("command", ["demo", "tune", "pack"])
+def test_a_models_own_code_is_never_run(command, folder, monkeypatch):
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    config = json.loads((folder / "config.json").read_text())
+    classes = dict.fromkeys(["AutoConfig", "AutoModelForCausalLM"], "own.Model")
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "own", "auto_map": classes})
+    )
+    monkeypatch.setattr("builtins.input", lambda _: "y")
+    monkeypatch.setattr(machine, "measuring_device", lambda _: fail("read"))
+    expected = {"demo": "custom code", "tune": "rocm-skinny: read", "pack": "15 weights pack"}
+    assert expected[command] in invoke(command, folder).output
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "missing", "message"),
+    [
+        ("demo", "transformers", "demo needs transformers (from pip)"),
+        ("bench --plot a.png", "matplotlib", "--plot needs matplotlib (from pip)"),
+        ("tune", "torch", "tune needs torch (the build for your GPU)"),
+        ("pack .", "triton", "pack needs triton (the build for your GPU)"),
+    ],
+)
+def test_a_missing_package_is_named(arguments, missing, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, missing, None)
+    result = invoke(*arguments.split())
+    assert (result.exit_code, result.output) == (1, f"rocm-skinny: {message}\n")
 
 
 @pytest.mark.parametrize("command", ["bench", "tune"])
@@ -43,6 +91,9 @@ def test_a_model_that_cannot_be_loaded_gets_a_message(tmp_path):
         ("--shape", "0x8"),
         ("--tokens", "1,x"),
         ("--tokens", "0"),
+        ("--tokens", "1,024"),
+        ("--dtype", "fp32"),
+        ("--model", "[red]"),
         ("--model", "gpt-9"),
         ("--padding", "100"),
     ],
@@ -99,6 +150,9 @@ def test_explain_for_a_gpu_that_is_not_here_needs_neither_torch_nor_triton():
         ("--arch gfx942:sramecc+:xnack-", "gfx942, 304 compute units\nkernel: wave"),
         ("--arch SM_90 --tokens 8", "kernel: matrix\nreason: measured on sm90"),
         ("--arch gfx1150 --compute-units 128", "rows 1, unroll 2, chunk 16"),
+        ("--arch sm_90a --dtype BF16", "sm90, 132 compute units\nkernel: wave"),
+        ("--arch gfx90a --dtype half", "gfx90a, 104 compute units\nkernel: wave"),
+        ("--arch gfx1151 --dtype fp16 --format Packed12", "only bfloat16 packs, not float16"),
         ("--arch gfx803", "kernel: stock\nreason: gfx803 is not a known"),
         ("--arch gfx1151 --tokens 17", "kernel: stock"),
     ],
@@ -107,6 +161,21 @@ def test_explain(arguments, expected):
     result = invoke("explain", "--shape", "4096x4096", *arguments.split())
     assert result.exit_code == 0
     assert expected in result.output
+
+
+@pytest.mark.parametrize("option", ["--arch", "--format"])
+def test_explain_names_a_bad_value(option):
+    result = invoke("explain", "--shape", "8x8", option, "h100")
+    assert result.exit_code == 2
+    assert "'h100' is not" in result.output
+
+
+def test_explain_heeds_the_switch(monkeypatch):
+    monkeypatch.setattr(
+        sys.modules["rocm_skinny.cli.explain"], "_local_gpu", lambda: Gpu("sm90", 132)
+    )
+    monkeypatch.setenv("ROCM_SKINNY", " False")
+    assert "stock\nreason: switched off" in invoke("explain", "--shape", "8x8").output
 
 
 def test_explain_for_this_machine():

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from rocm_skinny import Tile
@@ -40,9 +42,11 @@ def test_a_missing_package_is_named():
 )
 def test_a_bad_setting_is_named(variable, message, monkeypatch):
     monkeypatch.setenv(variable, "maybe")
+    monkeypatch.setenv("ROCM_SKINNY_PACKED", "1")
     result = invoke("doctor")
     assert result.exit_code == 1
     assert message in result.output
+    assert "ROCM_SKINNY_PACKED means nothing" in result.output
 
 
 @pytest.mark.parametrize(
@@ -64,6 +68,21 @@ def test_a_wrong_kernel_is_a_fault(monkeypatch):
     finding = gpu.check_kernels(DEVICE)
     assert finding.is_fault
     assert "is wrong for" in finding.text
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [("Launch.__call__", r"Kernels \(!\) +Tile.* faulted"), ("prepare", "checks ended early")],
+)
+def test_a_lost_gpu_is_a_finding(step, message, monkeypatch):
+    def lost(*_):
+        raise RuntimeError("an illegal memory access")
+
+    monkeypatch.setattr(f"{gpu.__name__}.{step}", lost)
+    result = invoke("doctor")
+    assert result.exit_code == 1
+    assert re.search(f"{message}.*an illegal memory access", result.output)
+    assert "To do: Report" in result.output
 
 
 def test_a_tile_that_faults_while_timed_is_a_finding(monkeypatch):

@@ -30,9 +30,10 @@ def test_a_sharded_checkpoint_is_measured_and_left_as_it_is(folder):
 
 
 def test_it_says_why_layers_stay_dense(tmp_path):
-    save_file({"[b]a.fc.weight": torch.ones(4, 64).half()}, tmp_path / "m.safetensors")
+    save_file({"a.[b]\x1b[2J:cat:.weight": torch.ones(4, 64).half()}, tmp_path / "m.safetensors")
     output = invoke("pack", tmp_path / "m.safetensors").output
-    assert "1 of fc 4x64 stay dense: only bfloat16 packs" in output
+    assert "stay dense: only bfloat16 packs" in output
+    assert output.count(r"[b]\x1b[2J:cat: 4x64") == 2  # as text, in the table and below it
     assert re.search(r"all +1 .*100.0%.* 1.00x +1.00x", output)
 
 

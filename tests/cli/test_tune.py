@@ -79,6 +79,7 @@ def test_a_contributed_file_suggests_its_tiles_under_other_software(
     monkeypatch.setattr("triton.__version__", "3.8.99")
     assert not restart().entries()
     layer = torch.nn.Linear(64, 16, False, DEVICE, torch.bfloat16).requires_grad_(False)
+    monkeypatch.setattr("rocm_skinny.calibration.calibrate.SKINNY_STEPS", [1])
     patch(layer)
     for tokens in 1, 17:
         assert explain(randn(tokens, 64), layer.weight).tile == NARROW
@@ -97,6 +98,15 @@ def test_an_interrupted_run_keeps_its_results_and_goes_on(sweep, clock):
     clock.ours, clock.timed = script, []
     assert len(sweep(*SHAPES, "--tokens", "1")[1]) == 2
     assert {launch.problem.out_features for _, launch in clock.timed} == {24}
+
+
+@pytest.mark.parametrize("lost", ['"best"', '"heats"'])
+def test_an_entry_that_was_trimmed_by_hand_is_timed_again(lost, sweep, tmp_path):
+    path = tmp_path / "sweep.json"
+    _, entries = sweep(*SHAPES[:2], "--tokens", "1")
+    path.write_text(re.sub(rf"{lost}: [\d.]+, |, {lost}: {{.*?}}", "", path.read_text()))
+    assert read_table(path).entries != entries
+    assert sweep(*SHAPES[:2], "--tokens", "1")[1] == entries
 
 
 def test_a_sweep_reopens_what_was_calibrated_against_another_rival(sweep, restart, clock):

@@ -6,11 +6,12 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, GPT2Config, Qwen2Config
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, Qwen2Config
 
 from rocm_skinny.files import FileError
 from rocm_skinny.tuning.cases import MODELS
-from rocm_skinny.tuning.checkpoint import read_workloads
+from rocm_skinny.tuning.checkpoint import read_workloads, weight_files
+from rocm_skinny.tuning.config import FAMILIES
 from rocm_skinny.tuning.workload import Matmul, model_workloads
 
 SIZES = {"hidden_size": 32, "intermediate_size": 80, "num_hidden_layers": 3, "vocab_size": 100}
@@ -71,6 +72,44 @@ def test_a_config_alone_gives_the_same(nested, folder, tmp_path_factory):
     assert calls(path) == calls(path.parent) == calls(folder)
 
 
+def test_what_lies_beside_the_weights_is_passed_over(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    save_file({"lora_A.weight": torch.zeros(7, 7)}, tmp_path / "adapter_model.safetensors")
+    assert calls(tmp_path)[0] == IN_VLLM
+    (tmp_path / "model.safetensors").replace(tmp_path / "adapter_model.safetensors")
+    (tmp_path / "._model.safetensors").write_bytes(b"\0\5\x16\7")
+    assert calls(tmp_path)[0] == IN_VLLM
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_short_config_gives_what_transformers_builds(family, biased, tmp_path, caplog):
+    fields = SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": None}
+    fields = {name: value for name, value in fields.items() if name not in FAMILIES[family]}
+    defaults = AutoConfig.for_model(family)
+    for name in "attention_bias", "mlp_bias", "num_local_experts":
+        if hasattr(defaults, name):
+            fields[name] = biased if name.endswith("bias") else 5
+    with torch.device("meta"):
+        built = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
+    shapes = {name: tuple(tensor.shape) for name, tensor in built.state_dict().items()}
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"model_type": family}))
+    assert calls(tmp_path) == [workload.calls for workload in model_workloads("", shapes)]
+    assert "guesses" not in caplog.text
+
+
+def test_a_guess_is_called_one(folder, caplog):
+    path = folder / "config.json"
+    path.write_text(json.dumps(SIZES | {"num_attention_heads": 4, "model_type": "deepseek_v3"}))
+    assert calls(folder, 4)
+    assert not caplog.text
+    assert calls(path)
+    assert "guesses that the layers of a 'deepseek_v3' model" in caplog.text
+    path.unlink()
+    assert calls(folder, 4)
+    assert "assumes that no ranks share a key head" in caplog.text
+
+
 def test_shards_of_tensor_parallel_ranks(folder):
     # With two key heads for four ranks, each rank keeps a whole head.
     shards = [Matmul(24, 32, True), Matmul(32, 8), Matmul(40, 32), Matmul(32, 20)]
@@ -108,7 +147,7 @@ def test_experts_towers_and_quantised_layers_are_left_out(tmp_path):
         ("model.safetensors", b"", "not a safetensors file"),
         ("model.safetensors", b"\xff" * 64, "not a safetensors file"),
         ("model.safetensors", b"\x09\0\0\0\0\0\0\0" + b'{"a": {}}', "a: Object missing"),
-        ("config.json", b'{"hidden_size": 8}', "num_hidden_layers"),
+        ("config.json", b'{"n_embd": 8}', "`hidden_size`. Name its safetensors files"),
         ("config.json", b'{"hidden_size": -8}', "$.hidden_size"),
         ("config.json", b"[]", "Expected `object`"),
         ("pytorch_model.bin", b"\x80\x02", "config.json: No such file"),
@@ -120,6 +159,39 @@ def test_a_broken_file_is_named_with_its_cause(name, content, message, tmp_path)
         calls(tmp_path)
     assert str(tmp_path) in str(error.value)
     assert message in str(error.value)
+
+
+def test_an_oversized_header_and_a_pickle_are_refused(tmp_path):
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write((1 << 33).to_bytes(8, "little") + b"{")
+        file.truncate(1 << 34)
+    with pytest.raises(FileError, match="its header: larger than the limit of 64 MiB"):
+        calls(tmp_path)
+    torch.save({}, tmp_path / "model.bin")
+    with pytest.raises(FileError, match="only safetensors files and configs"):
+        calls(tmp_path / "model.bin")
+
+
+def test_a_damaged_index_is_named(folder):
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "\\u0000"}}')
+    with pytest.raises(FileError, match=r"index\.json: .*weight_map"):
+        calls(folder)
+
+
+def test_a_mistyped_file_is_not_looked_for_on_the_hub():
+    with pytest.raises(FileError, match="no such file"):
+        calls("out/model.safetensors")
+
+
+@pytest.mark.parametrize("shard_size", ["30KB", "1GB"])
+def test_a_hub_models_weights_are_found_offline(shard_size, model, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--some--model", "0" * 40
+    model.save_pretrained(repository / "snapshots" / commit, max_shard_size=shard_size)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert weight_files("some/model") == sorted(repository.rglob("*.safetensors"))
 
 
 def test_a_missing_shard_is_named(folder):
