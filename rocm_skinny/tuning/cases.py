@@ -40,8 +40,6 @@ GRID_SHAPES: tuple[Shape, ...] = (
 )
 DEFAULT_SETS = {"reference": REFERENCE_SHAPES, "uncommon": UNCOMMON_SHAPES}
 SHAPE_SETS = DEFAULT_SETS | {"grid": GRID_SHAPES}
-QKV = "q_proj", "k_proj", "v_proj"
-ATTENTION, MLP = (*QKV, "o_proj"), ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -56,28 +54,37 @@ class Model:
     head_dim: int
     vocab: int
     experts: int = 0
-    # The names of the layers that have a bias.
-    biased: tuple[str, ...] = ()
+    qkv_bias: bool = False
+    output_bias: bool = False
+    # With experts, the router's.
+    mlp_bias: bool = False
 
     def tensors(self) -> Tensors:
         """The linear layers of its checkpoint. Experts are left out, since they stay stock."""
         query, key = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        shapes = {"o_proj": (self.hidden, query), "q_proj": (query, self.hidden)}
-        shapes["k_proj"] = shapes["v_proj"] = key, self.hidden
+        layers = {
+            "o_proj": (self.hidden, query, self.output_bias),
+            "q_proj": (query, self.hidden, self.qkv_bias),
+            "k_proj": (key, self.hidden, self.qkv_bias),
+            "v_proj": (key, self.hidden, self.qkv_bias),
+        }
         if self.experts:
-            shapes["router"] = self.experts, self.hidden
+            layers["router"] = self.experts, self.hidden, self.mlp_bias
         else:
-            shapes["gate_proj"] = shapes["up_proj"] = self.intermediate, self.hidden
-            shapes["down_proj"] = self.hidden, self.intermediate
-        block: Tensors = {f"{name}.weight": shape for name, shape in shapes.items()}
-        block |= {f"{name}.bias": shapes[name][:1] for name in shapes if name in self.biased}
+            layers["gate_proj"] = layers["up_proj"] = self.intermediate, self.hidden, self.mlp_bias
+            layers["down_proj"] = self.hidden, self.intermediate, self.mlp_bias
+        block: Tensors = {}
+        for name, (rows, columns, has_bias) in layers.items():
+            block[f"{name}.weight"] = rows, columns
+            if has_bias:
+                block[f"{name}.bias"] = (rows,)
         blocks = {f"layers.{i}.{name}": block[name] for i in range(self.layers) for name in block}
         return blocks | {"lm_head.weight": (self.vocab, self.hidden)}
 
 
 MODELS = {
     "smollm2-135m": Model(30, 576, 1536, 9, 3, 64, 49152),
-    "qwen2.5-0.5b": Model(24, 896, 4864, 14, 2, 64, 151936, biased=QKV),
+    "qwen2.5-0.5b": Model(24, 896, 4864, 14, 2, 64, 151936, qkv_bias=True),
     "qwen3-0.6b": Model(28, 1024, 3072, 16, 8, 128, 151936),
     "qwen3-1.7b": Model(28, 2048, 6144, 16, 8, 128, 151936),
     "qwen3-4b": Model(36, 2560, 9728, 32, 8, 128, 151936),
@@ -89,6 +96,16 @@ MODELS = {
     "gemma-3-4b": Model(34, 2560, 10240, 8, 4, 256, 262208),
     "mistral-7b": Model(32, 4096, 14336, 32, 8, 128, 32768),
     "gpt-oss-20b": Model(
-        24, 2880, 2880, 64, 8, 64, 201088, experts=32, biased=(*ATTENTION, "router")
+        24,
+        2880,
+        2880,
+        64,
+        8,
+        64,
+        201088,
+        experts=32,
+        qkv_bias=True,
+        output_bias=True,
+        mlp_bias=True,
     ),
 }

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from rocm_skinny.files import FileError, convert, read_json
 from rocm_skinny.kernels.problem import MAX_FEATURES
-from rocm_skinny.tuning.cases import ATTENTION, MLP, QKV, Model
+from rocm_skinny.tuning.cases import Model
 
 logger = logging.getLogger("rocm_skinny")
 # The model types whose layers are Llama's, with what transformers takes for a missing field.
@@ -62,7 +62,6 @@ def read_model(path: Path) -> Model:
     if config.model_type not in FAMILIES:
         guess = "rocm_skinny guesses that the layers of a %r model are Llama's. %s."
         logger.warning(guess, config.model_type, advice)
-    biased = ATTENTION if config.attention_bias else QKV * config.model_type.startswith("qwen2")
     return Model(
         config.num_hidden_layers,
         config.hidden_size,
@@ -72,7 +71,9 @@ def read_model(path: Path) -> Model:
         config.head_size,
         config.vocab_size,
         experts=config.num_experts or config.num_local_experts or 0,
-        biased=biased + MLP * bool(config.mlp_bias),
+        qkv_bias=bool(config.attention_bias) or config.model_type.startswith("qwen2"),
+        output_bias=bool(config.attention_bias),
+        mlp_bias=bool(config.mlp_bias),
     )
 
 
