@@ -18,8 +18,14 @@ from rocm_skinny.kernels.reference import error_ratio
 ROOT = Path(__file__).parents[1]
 OLDEST = Path(sys.prefix, "oldest")
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+ON_GPU = DEVICE.type == "cuda"
 ARCH = gpu_of(DEVICE).arch
 _SENTINEL, _MARGIN = 12345.0, 64
+
+
+def share_of(cases, triton_path, turn=0):
+    """Without a GPU, the two ends of Triton take alternate cases, since compiling is slow."""
+    return cases if ON_GPU else cases[(turn + bool(triton_path)) % 2 :: 2]
 
 
 def randn(*shape, dtype=torch.bfloat16):

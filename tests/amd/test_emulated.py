@@ -17,9 +17,10 @@ from rocm_skinny.kernels.packed import FP8_DTYPES, PackedWeight
 from rocm_skinny.kernels.problem import DTYPES, Problem
 from rocm_skinny.kernels.reference import error_ratio
 from rocm_skinny.kernels.variant import Variant
-from scripts.check_kernels import ROW_FORMATS
+from scripts.code_check.variants import ROW_FORMATS
 from tests.amd.emulator import Fault, Memory, launch
 from tests.kernels.test_fused import fusion_of
+from tests.support import share_of
 
 
 def rule_for(problem, arch):
@@ -82,12 +83,13 @@ ARCHS = "gfx1151", "gfx1150", "gfx1100", "gfx1201"
 
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("tokens", range(1, 6))
-@pytest.mark.parametrize("dtype_name", ["bfloat16", "float16"])
-def test_the_rules_binaries(assemble, arch, tokens, dtype_name):
-    has_bias = (tokens % 2 == 0) == (dtype_name == "bfloat16")
-    for out_features, in_features, gap in (3, 2880, 0), (7, 1000, 64), (35, 768, 0), (49, 1000, 8):
-        problem = Problem(tokens, out_features, in_features, dtype_name, has_bias)
-        assert emulate(assemble, arch, problem, gap) <= 1
+def test_the_rules_binaries(assemble, triton_path, arch, tokens):
+    shapes = (3, 2880, 0), (7, 1000, 64), (35, 768, 0), (49, 1000, 8)
+    for dtype_name in share_of(DTYPES, triton_path, turn=ARCHS.index(arch) + tokens):
+        has_bias = (tokens % 2 == 0) == (dtype_name == "bfloat16")
+        for out_features, in_features, gap in shapes:
+            problem = Problem(tokens, out_features, in_features, dtype_name, has_bias)
+            assert emulate(assemble, arch, problem, gap) <= 1
 
 
 @pytest.mark.parametrize("arch", ["gfx1151", "gfx1201"])

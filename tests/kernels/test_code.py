@@ -10,15 +10,10 @@ from rocm_skinny.arch import ARCHITECTURES
 from rocm_skinny.kernels.code import Code
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.variant import Variant
-from scripts.check_kernels import (
-    FORMATS,
-    REPORTS,
-    norm_requirements,
-    requirements,
-    unpack_requirements,
-    write_report,
-)
-from tests.support import python
+from scripts.code_check.report import REPORTS, write_report
+from scripts.code_check.requirements import norm_requirements, requirements, unpack_requirements
+from scripts.code_check.variants import FORMATS
+from tests.support import python, share_of
 
 
 def binaries_checked(options, triton_path, fusion="none"):
@@ -27,12 +22,15 @@ def binaries_checked(options, triton_path, fusion="none"):
     return min(map(int, re.findall(r"(\d+) binaries checked", done.stdout)))
 
 
-@pytest.mark.parametrize(
-    ("arch", "tokens"),
-    [*((arch, "1 5 16") for arch in ("gfx1151", "gfx1150", "gfx1201", "gfx942")), ("sm120", "16")],
-)
-def test_what_the_rules_select_compiles_to_the_right_code(arch, tokens, triton_path):
-    assert binaries_checked(f"--arch {arch} --tokens {tokens} --format dense", triton_path)
+@pytest.mark.parametrize("options", ["gfx1151 --tokens 1 5 16", "sm120 --tokens 16"])
+def test_what_the_rules_select_compiles_to_the_right_code(options, triton_path):
+    assert binaries_checked(f"--format dense --arch {options}", triton_path)
+
+
+@pytest.mark.parametrize(("turn", "arch"), list(enumerate(["gfx1150", "gfx1201", "gfx942"])))
+def test_so_does_that_of_other_amd_gpus(turn, arch, triton_path):
+    tokens = " ".join(share_of(["1", "5", "16"], triton_path, turn))
+    assert binaries_checked(f"--format dense --arch {arch} --tokens {tokens}", triton_path)
 
 
 @pytest.mark.parametrize(
