@@ -1,12 +1,14 @@
 """`patch` on transformers' decoder blocks."""
 
 import copy
+import io
 import pickle
 from collections import Counter
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rocm_skinny import patch, unpatch
@@ -125,6 +127,25 @@ def test_training_and_adapters_take_the_blocks_own_forward(launches):
         assert torch.equal(ours.grad, theirs.grad)
     get_peft_model(model, LoraConfig(target_modules=["v_proj"]))(IDS)
     assert not fusions(launches)
+
+
+def test_a_pickle_names_what_earlier_pickles_do():
+    """Moving or renaming one of these would make saved models unreadable."""
+    model, names = model_of("llama"), set()
+    model.extra = NonDynamicallyQuantizableLinear(64, 8, device=DEVICE, dtype=torch.bfloat16)
+    patch(model, pack=True)
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("rocm_skinny."):
+                names.add(f"{module.removeprefix('rocm_skinny.')}.{name}")
+            return super().find_class(module, name)
+
+    Reader(io.BytesIO(pickle.dumps(model))).load()
+    assert names == {
+        *("nn.SkinnyLinear", "nn.SkinnyLinear.forward", "nn._blank_layer", "blocks._blank_block"),
+        *("packed_parameter._parameter", "packed_parameter.Store", "kernels.packed.PackedWeight"),
+    }
 
 
 def test_copies_fuse_and_unpatch_undoes_it(launches):
