@@ -19,6 +19,9 @@ atexit.register(shutil.rmtree, os.environ[settings.CACHE], ignore_errors=True)
 if not torch.cuda.is_available():
     settings.use_interpreter()
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
+    from tests.interpreter import patch_once_for_each_launch
+
+    patch_once_for_each_launch()
 
 
 def pytest_runtest_setup(item):

@@ -15,17 +15,20 @@ def test_the_oldest_releases_come_first_on_that_path():
     assert python("-c", code, PYTHONPATH=str(OLDEST)).stdout.endswith("3.6.0 0.26.0\n")
 
 
-@pytest.mark.parametrize(
-    "tests",
-    [
-        "kernels/test_results.py",
-        "kernels/test_packed12.py",
-        "integrations/vllm/test_layers.py",
-        "integrations/vllm/test_packed.py",
-        "integrations/vllm/test_quantised.py",
-        "integrations/vllm/test_tensor_parallel.py::test_two_ranks",
+VLLM = "tests/integrations/vllm/test_{}.py".format
+# These repeat the code paths of other tests, with other sizes.
+REPEATS = "shipped_tiles or partial_waves"
+PARTS = {
+    "kernels": [
+        *("tests/kernels/test_results.py", "tests/kernels/test_packed12.py"),
+        *("-k", f"not ({REPEATS})"),
     ],
-)
-def test_under_the_oldest_releases(tests):
-    done = python("-m", "pytest", "-q", f"tests/{tests}", PYTHONPATH=str(OLDEST))
+    "layers": list(map(VLLM, ["internals", "layers", "packed", "tensor_parallel"])),
+    "quantised layers": [VLLM("quantised")],
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_under_the_oldest_releases(part):
+    done = python("-m", "pytest", "-q", *PARTS[part], PYTHONPATH=str(OLDEST))
     assert " passed" in done.stdout

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from rocm_skinny import SkinnyLinear, patch, unpatch
 from tests.integrations.checkpoints import smollm2, tiny_model
-from tests.support import DEVICE, assert_right
+from tests.support import DEVICE, ON_GPU, assert_right
 
 PROMPT = torch.tensor([[504, 357, 282, 48, 314, 30]], device=DEVICE)
 
@@ -19,8 +19,9 @@ def logprobs(model, tokens=PROMPT):
 @pytest.mark.parametrize("tokens", [1, 6], ids=["wave", "matrix"])
 def test_every_layer_is_right_and_logprobs_are_as_near_fp32_as_stock(load, tokens, launches):
     model, prompt = load().to(DEVICE), PROMPT[:, :tokens]
-    if DEVICE.type == "cpu":  # the interpreter takes seconds for each block
-        model.model.layers = model.model.layers[:8]
+    if not ON_GPU:  # the interpreter takes seconds for each block, and far more for a whole head
+        model.model.layers = model.model.layers[:3]
+        model.resize_token_embeddings(512)
     stock = logprobs(model, prompt)
     report = patch(model)
     hooks = [

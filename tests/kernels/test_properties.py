@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rocm_skinny import Tile
 from rocm_skinny.kernels.tile import CHUNKS
-from tests.support import ARCH, amid_nans, assert_right, randn, run_tile
+from tests.support import ARCH, ON_GPU, amid_nans, assert_right, randn, run_tile
 
 seeded = settings(
     max_examples=50,
@@ -15,6 +15,8 @@ seeded = settings(
     database=None,
     suppress_health_check=[HealthCheck.too_slow],
 )
+# The interpreter's time goes with the number of programs and of their steps.
+MOST_ROWS, MOST_COLUMNS = (40, 3000) if ON_GPU else (18, 1500)
 waves = st.sampled_from([1, 2, 4, 8])
 
 
@@ -23,8 +25,8 @@ def operands(draw, most_tokens):
     torch.manual_seed(draw(st.integers(0, 2**16)))
     dtype = draw(st.sampled_from([torch.bfloat16, torch.float16]))
     unit = draw(st.sampled_from([8, 8, 1]))
-    tokens, out_features = draw(st.integers(1, most_tokens)), draw(st.integers(1, 40))
-    in_features = draw(st.integers(1, 3000 // unit)) * unit
+    tokens, out_features = draw(st.integers(1, most_tokens)), draw(st.integers(1, MOST_ROWS))
+    in_features = draw(st.integers(1, MOST_COLUMNS // unit)) * unit
     slack = st.integers(0, 9).map(lambda count: count * unit)
     x, weight = (
         amid_nans(randn(rows, in_features, dtype=dtype), draw(slack), draw(slack))

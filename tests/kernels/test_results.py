@@ -11,7 +11,16 @@ from rocm_skinny.dispatch.plan import shipped_tables
 from rocm_skinny.kernels import launcher
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.reference import error_ratio
-from tests.support import ARCH, DEVICE, amid_nans, assert_right, randn, run_tile, small_integers
+from tests.support import (
+    ARCH,
+    DEVICE,
+    ON_GPU,
+    amid_nans,
+    assert_right,
+    randn,
+    run_tile,
+    small_integers,
+)
 
 WAVE = Tile("wave", rows=2, unroll=2, waves=8, split=2, prefetch=2)
 MATRIX = Tile("matrix", rows=16, unroll=4, waves=4, split=4, prefetch=2)
@@ -46,7 +55,8 @@ def test_the_last_lane_counts(tile):
     "tile", [Tile("wave", 1, 2, chunk=16, waves=2), MATRIX], ids=["wave", "matrix"]
 )
 def test_partial_waves(tile):
-    for in_features in [1, 7, 768, 1000, 2880, *range(200, 1601, 8)]:
+    # Steps of 5 vectors still end a row on every lane.
+    for in_features in [1, 7, 768, 1000, 2880, *range(200, 1601, 8 if ON_GPU else 40)]:
         x, weight = randn(1, in_features), amid_nans(randn(2, in_features), gap=8)
         assert_right(run_tile(tile, x, weight), x, weight)
 

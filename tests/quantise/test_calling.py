@@ -9,12 +9,13 @@ import torch.nn.functional as F
 
 from rocm_skinny import explain, linear, pack, wvSplitKQ
 from rocm_skinny.arch import ARCHITECTURES, Gpu
-from rocm_skinny.calibration.candidates import all_tiles
+from rocm_skinny.calibration import calibrate
+from rocm_skinny.calibration.candidates import all_tiles, few_tiles
 from rocm_skinny.dispatch.plan import expected_plan
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import check_tile
 from tests.kernels.test_formats import ROW_FORMATS, TILED_FORMATS
-from tests.support import DEVICE, amid_nans, assert_right, invoke, randn
+from tests.support import DEVICE, ON_GPU, amid_nans, assert_right, invoke, randn
 
 
 @pytest.fixture
@@ -104,7 +105,11 @@ def test_compiled_code_takes_a_kernel_at_any_token_count(weight, launches):
     assert_right(out, x, weight)
 
 
-def test_the_first_call_races_and_later_starts_remember(weight, clock, restart, launches):
+def test_the_first_call_races_and_later_starts_remember(
+    weight, clock, restart, launches, monkeypatch
+):
+    if not ON_GPU:  # where each further candidate takes seconds to check
+        monkeypatch.setattr(calibrate, "few_tiles", lambda *args: few_tiles(*args)[:1])
     x = randn(1, 256)
     assert "will race" in explain(x, weight).reason
     assert_right(linear(x, weight), x, weight)

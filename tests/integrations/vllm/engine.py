@@ -21,6 +21,9 @@ BATCHES = 1, 3, 5
 if not ON_GPU:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", USE_HUB_KERNELS="0")
     from tests.integrations.vllm import cpu_engine  # noqa: F401
+    from tests.interpreter import patch_once_for_each_launch
+
+    patch_once_for_each_launch()
 
 from rocm_skinny.dispatch.table import Entry  # noqa: E402
 
