@@ -20,6 +20,7 @@ from rocm_skinny.functional import fused_linear
 from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.problem import SKINNY_TOKENS
 from rocm_skinny.patching.calibrating import calibrate_layers
+from rocm_skinny.patching.classes import pickled_as, rebind
 from rocm_skinny.torch_internals import any_autocast, any_global_hooks, children, is_observed
 
 # Others look alike and are not: Gemma's norm adds 1 to its weight, and Granite scales its residual.
@@ -42,12 +43,14 @@ def fuse_blocks(model: nn.Module, linear_forwards: tuple[Any, ...]) -> list[str]
             block.__class__ = _fused_class(original, linear_forwards)
         if isinstance(block, FusedBlock):
             vars(block).pop("fuses", None)
-            fused |= {name: block} if block.is_unchanged() else {}
+            if block.is_unchanged():
+                fused[name] = block
     pairs = [pair for block in fused.values() for pair in _projections(block)]
     # Without the norm first, since that is what a norm's race falls back to.
     bare = [(layer, label.removeprefix("norm+")) for layer, label in pairs if label != "norm"]
-    for stage in filter(None, [bare, [pair for pair in pairs if "norm" in pair[1]]]):
-        calibrate_layers(*zip(*stage, strict=True))
+    normed = [(layer, label) for layer, label in pairs if "norm" in label]
+    for stage in bare, normed:
+        calibrate_layers([layer for layer, _ in stage], [label for _, label in stage])
     return list(fused)
 
 
@@ -57,23 +60,18 @@ def unfuse_blocks(model: nn.Module) -> None:
             block.fuses = False  # another library, such as FSDP, has derived a class from ours
         elif isinstance(block, FusedBlock):
             ours, block.__class__ = type(block).forward, type(block).__bases__[1]
-            # Libraries that wrap a forward keep the bound method that they found.
-            for name, value in list(vars(block).items()):
-                if isinstance(value, MethodType) and value.__func__ is ours:
-                    setattr(block, name, MethodType(type(block).forward, block))
+            rebind(block, ours, type(block).forward)
 
 
 @functools.cache
 def _fused_class(original: type, linear_forwards: tuple[Any, ...]) -> Any:
-    def reduce(block: nn.Module, protocol: int) -> tuple[Any, ...]:
-        # Pickle cannot find a class that was made at run time by its name.
-        return _blank_block, (original, linear_forwards), block.__getstate__()
-
     members = {"_stock_forwards": _stock_forwards(original), "_linear_forwards": linear_forwards}
-    return type(original.__name__, (FusedBlock, original), {**members, "__reduce_ex__": reduce})
+    members |= pickled_as(_blank_block, original, linear_forwards)
+    return type(original.__name__, (FusedBlock, original), members)
 
 
 def _blank_block(original: type, linear_forwards: tuple[Any, ...]) -> nn.Module:
+    """Pickles name this function."""
     return object.__new__(_fused_class(original, linear_forwards))
 
 
@@ -94,7 +92,7 @@ def _stock_forwards(block: Any) -> tuple[Any, ...] | None:
     return (silu, *forwards[:3]) if known and ours and returns_a_tensor else None
 
 
-def _projections(block: Any) -> list[tuple[nn.Module, str]]:
+def _projections(block: Any) -> list[tuple[nn.Linear, str]]:
     """Each with the label of its neighbours."""
     parts = (block.self_attn, _ATTENTION), (block.mlp, _MLP)
     return [
