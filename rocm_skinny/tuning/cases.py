@@ -82,6 +82,7 @@ class Model:
         return blocks | {"lm_head.weight": (self.vocab, self.hidden)}
 
 
+_ALL_BIASES = {"qkv_bias": True, "output_bias": True, "mlp_bias": True}
 MODELS = {
     "smollm2-135m": Model(30, 576, 1536, 9, 3, 64, 49152),
     "qwen2.5-0.5b": Model(24, 896, 4864, 14, 2, 64, 151936, qkv_bias=True),
@@ -95,17 +96,5 @@ MODELS = {
     "llama-3.1-8b": Model(32, 4096, 14336, 32, 8, 128, 128256),
     "gemma-3-4b": Model(34, 2560, 10240, 8, 4, 256, 262208),
     "mistral-7b": Model(32, 4096, 14336, 32, 8, 128, 32768),
-    "gpt-oss-20b": Model(
-        24,
-        2880,
-        2880,
-        64,
-        8,
-        64,
-        201088,
-        experts=32,
-        qkv_bias=True,
-        output_bias=True,
-        mlp_bias=True,
-    ),
+    "gpt-oss-20b": Model(24, 2880, 2880, 64, 8, 64, 201088, experts=32, **_ALL_BIASES),
 }
