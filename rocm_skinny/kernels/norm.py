@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rocm_skinny.kernels.overlap import wait_with_next_kernel
+from rocm_skinny.kernels.overlap import wait
 
 MOST_COLUMNS = 16384
 
 
 def launch_norm(x: Tensor, weight: Tensor, eps: float, dependent_launch: bool) -> Tensor:
-    """For contiguous, aligned operands on the current device. A matmul has to follow."""
+    """For contiguous operands on the current device."""
     out, columns = x.new_empty(x.shape), len(weight)
     block = triton.next_power_of_2(columns)
     options = {"launch_pdl": True} if dependent_launch else {}
@@ -40,7 +40,7 @@ def skinny_norm(
     column = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0) * columns + column, column < columns
     if DEPENDENT:
-        wait_with_next_kernel(weight, columns // 8 * 16)
+        wait()
     values = tl.load(x + at, inside, 0).to(tl.float32)
     factors = tl.load(weight + column, inside).to(tl.float32)
     normed = values * tl.rsqrt(tl.sum(values * values) / columns + eps) * factors

@@ -17,9 +17,6 @@ _PREFETCH_ROWS = tl.constexpr("""{
 }""")
 # The next kernel may assume that all but its predecessor have ended, so the wait comes first.
 _WAIT = tl.constexpr("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 $0, 0;")
-_WAIT_TOGETHER = tl.constexpr(
-    "griddepcontrol.launch_dependents; griddepcontrol.wait; mov.u32 $0, 0;"
-)
 
 
 @triton.jit
@@ -60,15 +57,9 @@ def wait_for_inputs(
                     _prefetch(weight, stride, first, count, prefetch_bytes)
                 scales, share = scaling[0].to(tl.pointer_type(tl.int8)), scaling[6]
                 _prefetch(scales, share, program, tl.minimum(share, 1), share)
-        tl.inline_asm_elementwise(_WAIT, "=r", [], tl.int32, is_pure=False, pack=1)
+        wait()
 
 
 @triton.jit
-def wait_with_next_kernel(vector: tl.tensor, size: tl.tensor) -> None:
-    """For a small kernel ahead of a matmul, which then prefetches under both before it.
-
-    That matmul reads nothing until this kernel has ended. `size` bytes of `vector` are prefetched.
-    """
-    zero = size * 0
-    _prefetch(vector, zero, zero, tl.minimum(size, 1), size)
-    tl.inline_asm_elementwise(_WAIT_TOGETHER, "=r", [], tl.int32, is_pure=False, pack=1)
+def wait() -> None:
+    tl.inline_asm_elementwise(_WAIT, "=r", [], tl.int32, is_pure=False, pack=1)
