@@ -24,7 +24,7 @@ from rocm_skinny.tuning.rig import Rig
 
 DEVICE = torch.device("cuda", 0)
 FORMATS = "dense", "packed12", "int4", "int8", "fp8"
-BLOCKS, ROUNDS, EPS = 6, 5, 1e-6
+BLOCKS, ROUNDS, EPS = 4, 5, 1e-6
 # The neighbours of a block's four matmuls, in the order in which their races depend on each other.
 NEIGHBOURS = ("",) * 4, ("", "residual", "halves", "residual"), ("norm", "", "norm+halves", "")
 MODES: tuple[Mode, ...] = "eager", "chained"

@@ -31,16 +31,16 @@ def generate(model: Any, batch: int, new_tokens: int, compiled: bool) -> float:
     prompt = torch.arange(PROMPT_TOKENS, device="cuda").repeat(batch, 1)
     options = {"cache_implementation": "static"} if compiled else {}
     start = time.perf_counter()
-    model.generate(
+    output = model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         do_sample=False,
-        min_new_tokens=new_tokens,
         max_new_tokens=new_tokens,
         pad_token_id=0,
         **options,
     )
     torch.cuda.synchronize()
+    assert output.shape[1] == PROMPT_TOKENS + new_tokens, "the model ended its text"
     return (time.perf_counter() - start) * 1e3
 
 
