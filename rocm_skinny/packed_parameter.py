@@ -222,7 +222,7 @@ def held(weight: Weight) -> Any:
 def pack_parameter(parameter: Tensor, pinned: bool = False) -> PackedTensor:
     """It has the parameter's attributes, and is of its class as well. Raises StaysDense."""
     if not settings.enabled():
-        raise StaysDense(f"switched off by {settings.SWITCH}")
+        raise StaysDense(settings.SWITCHED_OFF)
     if type(parameter.data) is not Tensor or parameter.is_meta or parameter.layout != torch.strided:
         raise StaysDense("it is not a plain tensor with values")
     if (gpu := gpu_of(parameter.device)) and gpu.refusal:

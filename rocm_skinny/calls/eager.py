@@ -85,7 +85,7 @@ def _problem(
     if operators_intercepted() or not only_default_device_mode():
         return "a torch mode, transform or tracer has to see the call"
     if not settings.enabled():
-        return f"switched off by {settings.SWITCH}"
+        return settings.SWITCHED_OFF
     gpu = gpu_of(x.device)
     if gpu is None:
         return f"x is on {x.device}, not on a GPU"

@@ -52,7 +52,9 @@ def load(
         encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
     else:
         encoded = tokenizer(prompt)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+    model = AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, trust_remote_code=False, use_safetensors=True
+    )
     return model, torch.tensor([encoded["input_ids"]]), tokenizer.decode
 
 

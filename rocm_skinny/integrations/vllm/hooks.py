@@ -26,7 +26,7 @@ _in_whole_model = ContextVar("in_whole_model", default=False)
 def install() -> None:
     # vLLM hashes these into its compile cache's key, and hands those that are set to Ray workers.
     # Without them it would reuse a graph that was compiled with other layers taken, or none.
-    for name in settings.SWITCH, settings.PACK, settings.FUSE, settings.CACHE, settings.TABLE:
+    for name in settings.VARIABLES:
         envs.environment_variables[name] = functools.partial(os.environ.get, name)
     envs.environment_variables["ROCM_SKINNY_LAYERS"] = lambda: f"{__version__} {graph_factors()}"
     for method in STOCK_METHODS:

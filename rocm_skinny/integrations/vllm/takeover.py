@@ -131,7 +131,7 @@ def summarise(model: nn.Module) -> str:
 def engine_reason() -> str | None:
     """Why the environment keeps every layer stock, if it does."""
     if not settings.enabled():
-        return f"switched off by {settings.SWITCH}"
+        return settings.SWITCHED_OFF
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set, and our order of sums depends on the batch"
     if current_platform.is_rocm() and not envs.VLLM_ROCM_USE_SKINNY_GEMM:
