@@ -51,11 +51,12 @@ def _launched_codes(
     signature = dict.fromkeys(kernel.arg_names, "i32") | types | dict.fromkeys(fixed, "constexpr")
     # On AMD, tensors of under 2 GiB get buffer instructions.
     for small in (False, True) if ARCHITECTURES[arch_name].backend == "hip" else (False,):
-        hints = {
-            (index,): [["tt.divisibility", VECTOR_BYTES]] * (name in aligned)
-            + [["tt.pointer_range", 32]] * (small and kind.startswith("*"))
-            for index, (name, kind) in enumerate(signature.items())
-        }
+        hints = {(index,): list[Any]() for index in range(len(signature))}
+        for index, (name, kind) in enumerate(signature.items()):
+            if name in aligned:
+                hints[(index,)].append(["tt.divisibility", VECTOR_BYTES])
+            if small and kind.startswith("*"):
+                hints[(index,)].append(["tt.pointer_range", 32])
         source = ASTSource(kernel, signature, fixed, hints)
         options = settings | {"enable_fp_fusion": True}
         yield code_of(triton.compile(source, target=target_of(arch_name), options=options))

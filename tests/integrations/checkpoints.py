@@ -7,18 +7,21 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 from rocm_skinny.cli.demo import GPU_MODEL
 
 
-def tiny_model():
-    """Tied, so that it repeats its last token: no near-tie can part two greedy runs."""
-    config = Qwen2Config(
+def tiny_config(**differences):
+    return Qwen2Config(
         vocab_size=512,
         hidden_size=256,
-        intermediate_size=384,
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
         max_position_embeddings=128,
-        tie_word_embeddings=True,
+        **differences,
     )
+
+
+def tiny_model():
+    """Tied, so that it repeats its last token: no near-tie can part two greedy runs."""
+    config = tiny_config(intermediate_size=384, tie_word_embeddings=True)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     with torch.no_grad():

@@ -17,6 +17,8 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from tests.integrations.checkpoints import tiny_config
+
 PACKERS = Path(sys.prefix, "packers")
 _FILE = "model.safetensors"
 _FP8_SPREAD = 128
@@ -102,16 +104,8 @@ def layer_tensors(folder, layer):
 
 
 def _model(dtype):
-    config = transformers.Qwen2Config(
-        architectures=["Qwen2ForCausalLM"],
-        vocab_size=512,
-        hidden_size=256,
-        intermediate_size=512,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        max_position_embeddings=128,
-        tie_word_embeddings=False,
+    config = tiny_config(
+        architectures=["Qwen2ForCausalLM"], intermediate_size=512, tie_word_embeddings=False
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     spreads = {"embed_tokens.weight": 1, "lm_head.weight": 1 / 16, "bias": 0.25}
