@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from rocm_skinny.arch import INTERPRETER, Gpu, detect
+from rocm_skinny.arch import INTERPRETER, Gpu, detect, triton_release
 from rocm_skinny.kernels.build import BODIES, INTERPRETED, build, constants
 from rocm_skinny.kernels.compiler import compile_apart, last_line
 from rocm_skinny.kernels.format import PACKED12
@@ -218,7 +218,8 @@ class Launch:
             weight = weight.codes.view(torch.int32 if self._scaling else x.dtype)
         tokens, out_features, in_features, *rest = self._scalars
         # Under NumPy 2.4, Triton 3.6's interpreter can loop only up to a constant.
-        scalars = tokens, out_features, tl.constexpr(in_features), *rest
+        length = tl.constexpr(in_features) if triton_release() == (3, 6) else in_features
+        scalars = tokens, out_features, length, *rest
         body = BODIES[self.tile.body]
         norm, gate, residual = (out if t is None else t for t in (fusion or Fusion()).tensors)
         last = (
