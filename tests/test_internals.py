@@ -136,8 +136,10 @@ def test_transforms_and_the_tracer_are_noticed():
         return x + 1
 
     torch.vmap(look)(torch.ones(1))
-    torch.jit.trace(look, torch.ones(1), check_trace=False)
-    assert seen == [(True, False), (False, True)]
+    assert seen == [(True, False)]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+        torch.jit.trace(look, torch.ones(1), check_trace=False)
+        assert seen[1] == (False, True)
 
 
 def test_the_default_device_is_a_mode_that_can_be_skipped():

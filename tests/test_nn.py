@@ -117,12 +117,15 @@ def test_unpatch_reaches_a_layer_that_was_parametrized_since(model, launches):
     assert type(parametrize.remove_parametrizations(model[0], "weight")) is nn.Linear
 
 
+torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone in torch 2.16")
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
     "capture",
     [
-        lambda layer, x: torch.jit.trace(layer, x),
-        lambda layer, x: torch.jit.script(layer),
+        pytest.param(lambda layer, x: torch.jit.trace(layer, x), marks=torchscript),
+        pytest.param(lambda layer, x: torch.jit.script(layer), marks=torchscript),
         lambda layer, x: torch.fx.symbolic_trace(layer),
         lambda layer, x: torch.export.export(layer, (x,)).module(),
     ],
