@@ -27,7 +27,7 @@ FORMATS = "dense", "packed12", "int4", "int8", "fp8"
 BLOCKS, ROUNDS, EPS = 4, 5, 1e-6
 # The neighbours of a block's four matmuls, in the order in which their races depend on each other.
 NEIGHBOURS = ("",) * 4, ("", "residual", "halves", "residual"), ("norm", "", "norm+halves", "")
-MODES: tuple[Mode, ...] = "eager", "chained"
+MODES: dict[Mode, str] = {"eager": "eager", "chained": "graph"}
 Step = Callable[[Tensor], Tensor]
 
 
@@ -93,7 +93,7 @@ def report(arms: dict[str, list[Step]], x: Tensor, rig: Rig, runner: Callable[..
             [arm(list(steps)) for steps in arms.values()], BLOCKS, mode, ROUNDS
         )
         stock, *ours = (timing.us for timing in timings)
-        name = "compiled, " * (runner is not call) + ("graph" if mode == "chained" else mode)
+        name = MODES[mode] if runner is call else f"compiled, {MODES[mode]}"
         print(f"{name:16}{len(x):7}{stock:9.1f}", *(f"{stock / us:16.2f}x" for us in ours))
 
 

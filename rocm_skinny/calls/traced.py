@@ -56,6 +56,7 @@ def may_fuse(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion) -> 
     return (
         _fits_an_op(x, weight, bias, fusion)
         and x.dtype == weight.dtype
+        and x.shape[-1] == weight.shape[1]
         and (fusion.norm is None or x.dtype == torch.bfloat16)
         and guard_or_false(x.numel() <= SKINNY_TOKENS * x.shape[-1])
     )
@@ -100,38 +101,39 @@ def _stock(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def traced_packed(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    if needs_torch(x, weight, bias) or transforms_active() or x.dtype != weight.dtype:
+    fits = x.dtype == weight.dtype and x.dim() > 0 and x.shape[-1] == weight.shape[1]
+    if needs_torch(x, weight, bias) or transforms_active() or not fits:
         return unpacked_linear(x, weight, bias)
-    tensors = list(weight.tensors)
-    return torch.ops.rocm_skinny.packed_linear(x, tensors, bias, weight.format, weight.shape)
+    return torch.ops.rocm_skinny.packed_linear(x, *_stored(weight), bias)
 
 
 def traced_fused(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion) -> Tensor:
+    return torch.ops.rocm_skinny.fused_linear(x, *_stored(weight), bias, *fusion)
+
+
+def _stored(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None, str]:
     if isinstance(weight, PackedWeight):
-        form, tensors = weight.format, list(weight.tensors)
-    else:
-        form, tensors = DENSE, [weight]
-    return torch.ops.rocm_skinny.fused_linear(x, tensors, bias, form, weight.shape, *fusion)
+        return weight.codes, weight.scales, weight.zeros, weight.format
+    return weight, None, None, DENSE
 
 
 def _run_stored(
-    x: Tensor, tensors: list[Tensor], bias: Tensor | None, form: str, shape: list[int], *fusion: Any
+    x: Tensor, rows: Any, scales: Any, zeros: Any, form: str, bias: Tensor | None, *fusion: Any
 ) -> Tensor:
-    weight: Weight = tensors[0]
     if form != DENSE:
-        zeros = tensors[2] if len(tensors) > 2 else None
-        weight = PackedWeight(tensors[0], tensors[1], zeros, form, (shape[0], shape[1]), x.dtype)
-    return eagerly(x, weight, bias, Fusion(*fusion) if fusion else None).contiguous()
+        rows = PackedWeight(rows, scales, zeros, form, (rows.shape[0], x.shape[-1]), x.dtype)
+    return eagerly(x, rows, bias, Fusion(*fusion) if fusion else None).contiguous()
 
 
 def _fake_stored(
-    x: Tensor, tensors: list[Tensor], bias: Tensor | None, form: str, shape: list[int], *fusion: Any
+    x: Tensor, rows: Any, scales: Any, zeros: Any, form: str, bias: Tensor | None, *fusion: Any
 ) -> Tensor:
-    return epilogues(_stock(x, x.new_empty(shape), bias), Fusion(*fusion)).contiguous()
+    out = _stock(x, x.new_empty(rows.shape[0], x.shape[-1]), bias)
+    return epilogues(out, Fusion(*fusion)).contiguous()
 
 
 define_opaque("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _run, _stock)
-# Two schemas, since each argument of an op costs host time.
-_STORED = "Tensor x, Tensor[] tensors, Tensor? bias, str form, SymInt[] shape"
+# Two schemas and no lists, since each argument of an op costs host time, and a list costs most.
+_STORED = "Tensor x, Tensor rows, Tensor? scales, Tensor? zeros, str form, Tensor? bias"
 define_opaque(f"packed_linear({_STORED}) -> Tensor", _run_stored, _fake_stored)
 define_opaque(f"fused_linear({_STORED}, {FUSION_SCHEMA}) -> Tensor", _run_stored, _fake_stored)

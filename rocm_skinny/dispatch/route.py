@@ -137,10 +137,10 @@ class Router:
         packed = type(weight) is PackedWeight
         if not (packed or type(weight) in PLAIN_TENSORS):
             return None
-        if needs_torch(x, weight, bias, fusion) or operators_intercepted():
-            return None
         try:
             if x.numel() > (SKINNY_TOKENS if fusion else MAX_PACKED12_TOKENS) * x.shape[-1]:
+                return None
+            if needs_torch(x, weight, bias, fusion) or operators_intercepted():
                 return None
             others = (x, bias, *fusion.tensors) if fusion else (x, bias)
             key = (

@@ -1,5 +1,6 @@
 """The stock path of a call with neighbours: the same steps as separate kernels."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,8 @@ from torch.compiler import is_compiling
 from rocm_skinny.dispatch.proof import proven
 from rocm_skinny.dispatch.route import KERNEL_DTYPES, needs_torch
 from rocm_skinny.kernels.fusion import Fusion, epilogues
-from rocm_skinny.kernels.launcher import gpu_of
-from rocm_skinny.kernels.norm import MOST_COLUMNS, launch_norm
+from rocm_skinny.kernels.launcher import NormLaunch
+from rocm_skinny.kernels.norm import MOST_COLUMNS
 from rocm_skinny.kernels.problem import SKINNY_TOKENS, VECTOR_BYTES
 from rocm_skinny.torch_internals import only_default_device_mode, operators_intercepted
 
@@ -34,8 +35,7 @@ def unfused(linear: Linear, x: Tensor, weight: Any, bias: Tensor | None, fusion:
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if is_compiling() or not _takes_kernel(x, weight):
         return torch_rms_norm(x, weight, eps)
-    with torch.cuda.device_of(x):
-        return _launch(x, weight, eps)
+    return _launch_for(x.device, x.dtype, weight.numel())(x, weight, eps)
 
 
 def torch_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -49,14 +49,16 @@ def torch_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def _takes_kernel(x: Tensor, weight: Tensor) -> bool:
     if needs_torch(x, weight, None) or operators_intercepted() or not only_default_device_mode():
         return False
+    columns, dtype = weight.numel(), x.dtype
     return (
-        x.is_cuda
-        and x.dtype in KERNEL_DTYPES
-        and (weight.dtype, weight.device, weight.shape) == (x.dtype, x.device, x.shape[-1:])
-        and 0 < x.numel() <= SKINNY_TOKENS * weight.numel()
-        and weight.numel() <= MOST_COLUMNS
-        and all(_is_plain_memory(tensor) for tensor in (x, weight))
-        and proven(_kernel_is_right, x, x.dtype, weight.numel())
+        0 < x.numel() <= SKINNY_TOKENS * columns
+        and x.is_cuda
+        and dtype in KERNEL_DTYPES
+        and (weight.dtype, weight.device, weight.shape) == (dtype, x.device, x.shape[-1:])
+        and columns <= MOST_COLUMNS
+        and _is_plain_memory(x)
+        and _is_plain_memory(weight)
+        and proven(_kernel_is_right, x, dtype, columns)
     )
 
 
@@ -65,14 +67,16 @@ def _is_plain_memory(tensor: Tensor) -> bool:
     return plain and tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0
 
 
-def _launch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    gpu = gpu_of(x.device)
-    return launch_norm(x, weight, eps, bool(gpu and gpu.arch and gpu.arch.dependent_launch))
+@functools.cache
+def _launch_for(device: torch.device, dtype: torch.dtype, columns: int) -> NormLaunch:
+    return NormLaunch(columns, device)
 
 
 def _kernel_is_right(device: torch.device, dtype: torch.dtype, columns: int) -> bool:
     generator = torch.Generator().manual_seed(0)
     x, weight = torch.randn(2, 3, columns, generator=generator, device="cpu").to(dtype)
     exact = F.rms_norm(x.double(), (columns,), weight[0].double(), 0.25)
-    out = _launch(x.to(device), weight[0].to(device), 0.25).cpu().double()
-    return torch.allclose(out, exact, rtol=torch.finfo(dtype).eps, atol=1e-6)
+    launch, operands = _launch_for(device, dtype, columns), (x.to(device), weight[0].to(device))
+    # The first call goes through Triton's launcher, and later ones past it.
+    outs = torch.stack([launch(*operands, 0.25) for _ in range(2)]).cpu().double()
+    return torch.allclose(outs, exact, rtol=torch.finfo(dtype).eps, atol=1e-6)

@@ -4,6 +4,7 @@ In order: RMSNorm of x, the matmul, the bias, the SiLU gate, the residual. `Refe
 kernels' result: they round x times the norm's weight, and then only the output.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,12 @@ from rocm_skinny.kernels.problem import NEIGHBOURS
 
 # Its fields, as the arguments of a torch op.
 FUSION_SCHEMA = "Tensor? norm, float eps, bool halves, Tensor? gate, Tensor? residual"
+
+# By which of the neighbours are present. Joining the names would cost each call a microsecond.
+_LABELS = {
+    present: "+".join(itertools.compress(NEIGHBOURS, present))
+    for present in itertools.product((False, True), repeat=len(NEIGHBOURS))
+}
 
 
 class Fusion(NamedTuple):
@@ -27,13 +34,8 @@ class Fusion(NamedTuple):
     @property
     def label(self) -> str:
         """As in "norm+halves"."""
-        present = (
-            self.norm is not None,
-            self.halves,
-            self.gate is not None,
-            self.residual is not None,
-        )
-        return "+".join(name for name, there in zip(NEIGHBOURS, present, strict=True) if there)
+        norm, _, halves, gate, residual = self
+        return _LABELS[norm is not None, halves, gate is not None, residual is not None]
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
@@ -18,6 +19,7 @@ from rocm_skinny.kernels.build import BODIES, INTERPRETED, build, constants
 from rocm_skinny.kernels.compiler import compile_apart, last_line
 from rocm_skinny.kernels.format import PACKED12
 from rocm_skinny.kernels.fusion import Fusion
+from rocm_skinny.kernels.norm import skinny_norm, waves_for
 from rocm_skinny.kernels.packed import PackedWeight, Weight
 from rocm_skinny.kernels.problem import VECTOR_BYTES, Problem
 from rocm_skinny.kernels.tile import Tile
@@ -228,3 +230,29 @@ class Launch:
             constants(self._variant),
         )
         body[(self._programs,)](x, weight, bias, out, *scalars, *last)
+
+
+class NormLaunch:
+    """RMSNorm for contiguous, aligned rows of one length and dtype, on one device."""
+
+    def __init__(self, columns: int, device: torch.device) -> None:
+        gpu = gpu_of(device)
+        dependent = bool(gpu and gpu.arch and gpu.arch.dependent_launch)
+        self._columns = columns
+        self._device_index = device.index if device.type == "cuda" else -1
+        self._constants = triton.next_power_of_2(columns), dependent
+        self._kernel: CompiledKernel | None = None
+
+    def __call__(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out, index, kernel = x.new_empty(x.shape), self._device_index, self._kernel
+        programs, scalars = x.numel() // self._columns, (self._columns, eps, *self._constants)
+        if kernel is None or current_device() != index:
+            block, dependent = self._constants
+            options = {"num_warps": waves_for(block)} | ({"launch_pdl": True} if dependent else {})
+            with torch.cuda.device(index):
+                self._kernel = skinny_norm[(programs,)](x, weight, out, *scalars, **options)
+        else:
+            handles = current_stream(index), kernel.function, kernel.packed_metadata
+            pointers = x.data_ptr(), weight.data_ptr(), out.data_ptr()
+            kernel.run(programs, 1, 1, *handles, None, None, None, *pointers, *scalars)
+        return out

@@ -5,22 +5,10 @@ torch's takes 3 to 5 us for one token on an H100, and breaks a chain of dependen
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from rocm_skinny.kernels.overlap import wait
 
 MOST_COLUMNS = 16384
-
-
-def launch_norm(x: Tensor, weight: Tensor, eps: float, dependent_launch: bool) -> Tensor:
-    """For contiguous operands on the current device."""
-    out, columns = x.new_empty(x.shape), len(weight)
-    block = triton.next_power_of_2(columns)
-    options = {"launch_pdl": True} if dependent_launch else {}
-    skinny_norm[(x.numel() // columns,)](
-        x, weight, out, columns, eps, block, dependent_launch, num_warps=waves_for(block), **options
-    )
-    return out
 
 
 def waves_for(block: int) -> int:

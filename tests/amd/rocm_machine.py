@@ -110,6 +110,14 @@ def main(folder):
         print(json.dumps(expected), flush=True)
         assert torch.cuda.current_device() == 0
 
+    norm_launch, rows = launcher.NormLaunch(2048, torch.device("cuda", 0)), x[:3]
+    argument_kinds.value = b"pppii"
+    for _ in "through Triton's launcher", "past it":
+        out = norm_launch(rows, norm, EPS)
+        arguments = [t.data_ptr() for t in (rows, norm, out)] + [2048, eps_bits]
+        expected = {"machine": ELF_MACHINES[0], "programs": 3, "threads": 4 * LANES[0]}
+        print(json.dumps(expected | {"stream": STREAMS[0], "arguments": arguments}), flush=True)
+
     broken = mock.patch.object(launcher, "build", side_effect=OSError("no C compiler"))
     with on_gpu, broken, warnings.catch_warnings(record=True) as caught:
         assert router.try_kernel(x[:2], weight, None) is None

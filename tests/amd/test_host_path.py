@@ -8,7 +8,7 @@ def test_launches_reach_the_hip_runtime_with_their_arguments(triton_path, tmp_pa
     command = "-m", "tests.amd.rocm_machine", tmp_path
     done = python(*command, TRITON_INTERPRET=None, PYTHONPATH=triton_path)
     lines = list(map(json.loads, done.stdout.splitlines()))
-    assert len(lines) == 16
+    assert len(lines) == 20
     assert lines[::2] == lines[1::2]
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from rocm_skinny import Tile
 from rocm_skinny.kernels.fusion import Fusion
-from rocm_skinny.kernels.norm import launch_norm
+from rocm_skinny.kernels.launcher import NormLaunch
 from rocm_skinny.kernels.problem import Problem
 from tests.kernels.test_formats import random_weight
 from tests.kernels.test_packed12 import packed12, with_escapes
@@ -94,5 +94,7 @@ def test_each_token_is_normed_on_its_own(tile):
 def test_the_norm_on_its_own(columns, dtype):
     x, weight = randn(3, columns, dtype=dtype) * 50, randn(columns, dtype=dtype)
     exact = F.rms_norm(x.double(), (columns,), weight.double(), 900)
-    out = launch_norm(x, weight, 900.0, ARCH.dependent_launch).double()
-    torch.testing.assert_close(out, exact, rtol=torch.finfo(dtype).eps, atol=1e-6)
+    launch = NormLaunch(columns, DEVICE)
+    for tokens in 2, 3:  # the second call is a prepared one
+        out = launch(x[:tokens], weight, 900.0).double()
+        torch.testing.assert_close(out, exact[:tokens], rtol=torch.finfo(dtype).eps, atol=1e-6)

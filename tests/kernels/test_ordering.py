@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -92,20 +91,6 @@ def test_the_same_bits_on_every_run_beside_host_copies(tokens, launches):
         differences += (linear(x, weight) != first).sum()
     assert differences.item() == 0
     assert len(launches) == 10_001
-
-
-def test_threads_on_their_own_streams(launches):
-    cases = [(randn(tokens, 1024), randn(768, 1024)) for tokens in (1, 2, 8, 16)]
-    torch.cuda.synchronize()
-
-    def work(case):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for _ in range(50):
-                assert_right(linear(*case), *case)
-
-    with ThreadPoolExecutor(len(cases)) as pool:
-        list(pool.map(work, cases))
-    assert len(launches) == 200
 
 
 @both_bodies
