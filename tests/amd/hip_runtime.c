@@ -36,6 +36,11 @@ static hipError_t attribute(int *value, hipFunction_attribute which) {
   return hipSuccess;
 }
 
+static hipError_t device_pointer(uintptr_t *out, int which, uintptr_t pointer) {
+  *out = pointer;
+  return hipSuccess;
+}
+
 static hipError_t launch(uintptr_t function, unsigned programs, unsigned y, unsigned z,
                          unsigned threads, unsigned block_y, unsigned block_z, unsigned lds,
                          uintptr_t stream, void **arguments) {
@@ -56,12 +61,13 @@ hipError_t hipDriverGetVersion(int *version) {
 
 hipError_t hipGetProcAddress(const char *name, void **function, int version, uint64_t flags,
                              hipDriverProcAddressQueryResult *status) {
-  *function = !strcmp(name, "hipGetDeviceProperties")  ? (void *)properties
-              : !strcmp(name, "hipModuleLoadDataEx")   ? (void *)load
-              : !strcmp(name, "hipModuleGetFunction")  ? (void *)find
-              : !strcmp(name, "hipFuncGetAttribute")   ? (void *)attribute
-              : !strcmp(name, "hipModuleLaunchKernel") ? (void *)launch
-                                                       : (void *)succeed;
+  *function = !strcmp(name, "hipGetDeviceProperties")   ? (void *)properties
+              : !strcmp(name, "hipModuleLoadDataEx")    ? (void *)load
+              : !strcmp(name, "hipModuleGetFunction")   ? (void *)find
+              : !strcmp(name, "hipFuncGetAttribute")    ? (void *)attribute
+              : !strcmp(name, "hipPointerGetAttribute") ? (void *)device_pointer
+              : !strcmp(name, "hipModuleLaunchKernel")  ? (void *)launch
+                                                        : (void *)succeed;
   *status = HIP_GET_PROC_ADDRESS_SUCCESS;
   return hipSuccess;
 }
