@@ -245,7 +245,8 @@ class NormLaunch:
 
     def __call__(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out, index, kernel = x.new_empty(x.shape), self._device_index, self._kernel
-        programs, scalars = x.numel() // self._columns, (self._columns, eps, *self._constants)
+        programs = x.numel() // self._columns
+        scalars = self._columns, float(eps), *self._constants  # an int would get another binary
         if kernel is None or current_device() != index:
             block, dependent = self._constants
             options = {"num_warps": waves_for(block)} | ({"launch_pdl": True} if dependent else {})
