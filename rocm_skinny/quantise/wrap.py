@@ -101,8 +101,8 @@ def _stored(codes: Tensor, form: Format) -> Tensor:
         stored = F.pad(stored, (0, ragged))
     aligned = torch.compiler.is_compiling() or stored.data_ptr() % VECTOR_BYTES == 0
     # A copy would not align rows whose length is the obstacle.
-    aligned &= stored.stride(0) % VECTOR_BYTES == 0 or stored.shape[1] % VECTOR_BYTES != 0
-    in_place = aligned and stored.stride(1) == 1
+    rows_aligned = stored.stride(0) % VECTOR_BYTES == 0 or stored.shape[1] % VECTOR_BYTES != 0
+    in_place = aligned and rows_aligned and stored.stride(1) == 1
     return stored if in_place else stored.clone(memory_format=torch.contiguous_format)
 
 
