@@ -37,6 +37,12 @@ def _seed():
 
 
 @pytest.fixture(autouse=True)
+def _warnings_are_logged(caplog):
+    """An earlier test may have imported vLLM 0.26's server, which silences the root logger."""
+    caplog.set_level("WARNING")
+
+
+@pytest.fixture(autouse=True)
 def _no_races():
     """On a GPU too, a test gets the expected tile and does not hang on who wins a race."""
     from rocm_skinny.dispatch.database import database_of

@@ -13,7 +13,10 @@ from tests.support import invoke
 
 @pytest.fixture
 def folder(tmp_path):
-    tiny_model().save_pretrained(tmp_path, max_shard_size="500KB")
+    model = tiny_model()
+    for parameter in model.parameters():  # torch 2.11 draws too many zeros in bf16
+        parameter.data.copy_(torch.randn(parameter.shape) * 0.02)
+    model.save_pretrained(tmp_path, max_shard_size="500KB")
     return tmp_path
 
 

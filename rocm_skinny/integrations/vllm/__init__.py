@@ -11,6 +11,9 @@ logger = logging.getLogger("vllm.rocm_skinny")
 
 def register() -> None:
     """Hook into model loading, or say why not. Safe to call twice."""
+    # In 0.26, one of the server's imports sets the root logger to errors only.
+    if (ours := logging.getLogger("rocm_skinny")).level == logging.NOTSET:
+        ours.setLevel(logging.WARNING)
     # A misspelt switch or a damaged table stops the start here, before the weights load.
     if settings.enabled():
         settings.check()

@@ -1,6 +1,7 @@
 """The plugin on vLLM's real layers."""
 
 import gc
+import logging
 import pickle
 import weakref
 from unittest import mock
@@ -279,6 +280,15 @@ def test_registering_twice_wraps_once():
     wrapper = UnquantizedLinearMethod.process_weights_after_loading
     register()
     assert UnquantizedLinearMethod.process_weights_after_loading is wrapper
+
+
+def test_our_warnings_outlast_a_silenced_root_logger(caplog):
+    ours = logging.getLogger("rocm_skinny")
+    ours.setLevel(logging.NOTSET)
+    caplog.set_level(logging.ERROR)
+    assert not ours.isEnabledFor(logging.WARNING)
+    register()
+    assert ours.isEnabledFor(logging.WARNING)
 
 
 def test_registering_touches_no_gpu_and_an_unknown_vllm_stays_stock():
