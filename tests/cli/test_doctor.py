@@ -12,9 +12,16 @@ from rocm_skinny.tuning.results import Cell, Results
 from tests.support import DEVICE, invoke, python
 
 
+@pytest.fixture(autouse=True)
+def _vllm_keeps_its_log(monkeypatch):
+    """Or a doctor run in this process would silence the engines that later tests start."""
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")
+
+
 def doctor(prelude="", **variables):
     code = f"{prelude}\nimport rocm_skinny.__main__"
-    return python("-c", code, "doctor", check=False, TRITON_INTERPRET=None, **variables)
+    variables |= {"TRITON_INTERPRET": None, "VLLM_LOGGING_LEVEL": None}
+    return python("-c", code, "doctor", check=False, **variables)
 
 
 def test_one_screen_says_what_was_found():
@@ -58,7 +65,6 @@ def test_a_bad_setting_is_named(variable, message, monkeypatch):
 )
 def test_what_keeps_the_plugin_out_is_named(variable, value, message, monkeypatch):
     monkeypatch.setenv(variable, value)
-    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")
     assert message in check_plugin().text
     assert check_plugin().advice
 
