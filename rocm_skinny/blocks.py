@@ -19,7 +19,7 @@ from rocm_skinny.dispatch.unfusing import torch_rms_norm
 from rocm_skinny.functional import fused_linear
 from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.problem import SKINNY_TOKENS
-from rocm_skinny.patching.calibrating import calibrate_layers
+from rocm_skinny.patching.calibrating import calibrate_neighbours
 from rocm_skinny.patching.classes import pickled_as, rebind
 from rocm_skinny.torch_internals import any_autocast, any_global_hooks, children, is_observed
 
@@ -45,12 +45,7 @@ def fuse_blocks(model: nn.Module, linear_forwards: tuple[Any, ...]) -> list[str]
             vars(block).pop("fuses", None)
             if block.is_unchanged():
                 fused[name] = block
-    pairs = [pair for block in fused.values() for pair in _projections(block)]
-    # Without the norm first, since that is what a norm's race falls back to.
-    bare = [(layer, label.removeprefix("norm+")) for layer, label in pairs if label != "norm"]
-    normed = [(layer, label) for layer, label in pairs if "norm" in label]
-    for stage in bare, normed:
-        calibrate_layers([layer for layer, _ in stage], [label for _, label in stage])
+    calibrate_neighbours([pair for block in fused.values() for pair in _projections(block)])
     return list(fused)
 
 

@@ -21,7 +21,6 @@ from rocm_skinny.kernels.format import MOST_ESCAPES, PACKED12, StaysDense
 from rocm_skinny.kernels.launcher import gpu_of
 from rocm_skinny.kernels.packed import (
     PackedWeight,
-    Weight,
     as_packed12,
     kept_dense,
     pack_losslessly,
@@ -212,9 +211,9 @@ def is_packed(weight: object) -> bool:
     return isinstance(weight, PackedTensor) and not weight.views
 
 
-def held(weight: Weight) -> Any:
+def held(weight: Any) -> Any:
     """The packed weight itself, unless the call has to see the parameter."""
-    if not isinstance(weight, PackedTensor) or weight.views:
+    if not is_packed(weight):
         return weight
     return weight if torch.is_grad_enabled() and weight.requires_grad else weight.store.weight
 

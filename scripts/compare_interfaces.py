@@ -18,15 +18,15 @@ from torch import Tensor, nn
 
 import rocm_skinny
 from rocm_skinny.dispatch.table import Mode
-from rocm_skinny.patching.calibrating import calibrate_layers
+from rocm_skinny.patching.calibrating import calibrate_layers, calibrate_neighbours
 from rocm_skinny.tuning.cases import Model
 from rocm_skinny.tuning.rig import Rig
 
 DEVICE = torch.device("cuda", 0)
 FORMATS = "dense", "packed12", "int4", "int8", "fp8"
 BLOCKS, ROUNDS, EPS = 4, 5, 1e-6
-# The neighbours of a block's four matmuls, in the order in which their races depend on each other.
-NEIGHBOURS = ("",) * 4, ("", "residual", "halves", "residual"), ("norm", "", "norm+halves", "")
+# Of a block's four matmuls.
+NEIGHBOURS = "norm", "residual", "norm+halves", "residual"
 MODES: dict[Mode, str] = {"eager": "eager", "chained": "graph"}
 Step = Callable[[Tensor], Tensor]
 
@@ -75,8 +75,8 @@ def arms_of(sizes: Model, formats: list[str]) -> dict[str, list[Step]]:
                 weights = [rocm_skinny.pack(weight, form) for weight in weights]
             layers += [SimpleNamespace(weight=weight, bias=None) for weight in weights]
             arms[f"linear, {form}"].append(functools.partial(fused_block, weights, block.norm))
-    for labels in NEIGHBOURS:
-        calibrate_layers(layers, itertools.islice(itertools.cycle(labels), len(layers)))
+    calibrate_layers(layers)
+    calibrate_neighbours(list(zip(layers, itertools.cycle(NEIGHBOURS))))
     return arms
 
 

@@ -55,8 +55,7 @@ def may_fuse(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion) -> 
 
     return (
         _fits_an_op(x, weight, bias, fusion)
-        and x.dtype == weight.dtype
-        and x.shape[-1] == weight.shape[1]
+        and _matches(x, weight)
         and (fusion.norm is None or x.dtype == torch.bfloat16)
         and guard_or_false(x.numel() <= SKINNY_TOKENS * x.shape[-1])
     )
@@ -101,14 +100,18 @@ def _stock(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def traced_packed(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    fits = x.dtype == weight.dtype and x.dim() > 0 and x.shape[-1] == weight.shape[1]
-    if needs_torch(x, weight, bias) or transforms_active() or not fits:
+    if needs_torch(x, weight, bias) or transforms_active() or not _matches(x, weight):
         return unpacked_linear(x, weight, bias)
     return torch.ops.rocm_skinny.packed_linear(x, *_stored(weight), bias)
 
 
 def traced_fused(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion) -> Tensor:
     return torch.ops.rocm_skinny.fused_linear(x, *_stored(weight), bias, *fusion)
+
+
+def _matches(x: Tensor, weight: Weight) -> bool:
+    """The ops below take the weight's dtype and row length from x."""
+    return x.dtype == weight.dtype and x.dim() > 0 and x.shape[-1] == weight.shape[1]
 
 
 def _stored(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None, str]:

@@ -37,3 +37,12 @@ def calibrate_layers(layers: Sequence[nn.Linear], labels: Iterable[str] | None =
     router.forget()
     pairs = zip(groups, alike.values(), strict=True)
     return {layer for group, same in pairs if stock_won(group) for layer in same}
+
+
+def calibrate_neighbours(pairs: Sequence[tuple[nn.Linear, str]]) -> None:
+    """Race calibrated layers, each with the neighbours that its label names."""
+    # Without the norm first, since that is what a norm's race falls back to.
+    bare = [(layer, label.removeprefix("norm+")) for layer, label in pairs if label != "norm"]
+    normed = [(layer, label) for layer, label in pairs if "norm" in label]
+    for stage in bare, normed:
+        calibrate_layers([layer for layer, _ in stage], [label for _, label in stage])

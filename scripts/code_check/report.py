@@ -5,9 +5,7 @@ from pathlib import Path
 
 import triton
 
-from rocm_skinny.kernels.code import (
-    Code,
-)
+from rocm_skinny.kernels.code import Code
 from rocm_skinny.kernels.format import DENSE, PACKED12
 from rocm_skinny.kernels.variant import Variant
 

@@ -10,10 +10,7 @@ from triton.compiler import ASTSource
 from rocm_skinny.arch import ARCHITECTURES
 from rocm_skinny.kernels import norm, unpack
 from rocm_skinny.kernels.build import target_of
-from rocm_skinny.kernels.code import (
-    Code,
-    code_of,
-)
+from rocm_skinny.kernels.code import Code, code_of
 from rocm_skinny.kernels.problem import VECTOR_BYTES
 
 from .requirements import broken, norm_requirements, unpack_requirements
