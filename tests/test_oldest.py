@@ -24,6 +24,7 @@ PARTS = {
         *("-k", f"not ({REPEATS})"),
     ],
     "layers": list(map(VLLM, ["internals", "layers", "packed", "tensor_parallel"])),
+    "rotation": [VLLM("rotary"), "tests/kernels/test_rotary.py"],
     "quantised layers": [VLLM("quantised")],
 }
 

@@ -59,6 +59,11 @@ def gpu_of(device: torch.device) -> Gpu | None:
     return detect(device.index) if device.type == "cuda" else None
 
 
+def has_dependent_launch(device: torch.device) -> bool:
+    gpu = gpu_of(device)
+    return bool(gpu and gpu.arch and gpu.arch.dependent_launch)
+
+
 def capturing(x: Tensor) -> bool:
     """Whether waiting for x's device would break a capture, there or on the current device."""
     if not x.is_cuda:
@@ -236,11 +241,9 @@ class NormLaunch:
     """RMSNorm for contiguous, aligned rows of one length and dtype, on one device."""
 
     def __init__(self, columns: int, device: torch.device) -> None:
-        gpu = gpu_of(device)
-        dependent = bool(gpu and gpu.arch and gpu.arch.dependent_launch)
         self._columns = columns
         self._device_index = device.index if device.type == "cuda" else -1
-        self._constants = triton.next_power_of_2(columns), dependent
+        self._constants = triton.next_power_of_2(columns), has_dependent_launch(device)
         self._kernel: CompiledKernel | None = None
 
     def __call__(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -6,9 +6,11 @@ torch's takes 3 to 5 us for one token on an H100, and breaks a chain of dependen
 import triton
 import triton.language as tl
 
-from rocm_skinny.kernels.overlap import wait
+from rocm_skinny.kernels.overlap import prefetch_elements, wait
 
 MOST_COLUMNS = 16384
+# What the cache fetches at a time.
+_SECTOR_ELEMENTS = tl.constexpr(16)
 
 
 def waves_for(block: int) -> int:
@@ -28,6 +30,8 @@ def skinny_norm(
     column = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0) * columns + column, column < columns
     if DEPENDENT:
+        sector = tl.arange(0, (BLOCK + _SECTOR_ELEMENTS - 1) // _SECTOR_ELEMENTS) * _SECTOR_ELEMENTS
+        prefetch_elements(weight + tl.minimum(sector, columns - 1))
         wait()
     values = tl.load(x + at, inside, 0).to(tl.float32)
     factors = tl.load(weight + column, inside).to(tl.float32)

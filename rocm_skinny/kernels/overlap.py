@@ -15,6 +15,7 @@ _PREFETCH_ROWS = tl.constexpr("""{
     @wanted cp.async.bulk.prefetch.L2.global [row], $4;
     mov.u32 $0, 0;
 }""")
+_PREFETCH_ELEMENT = tl.constexpr("prefetch.global.L2 [$1]; mov.u32 $0, 0;")
 # The next kernel may assume that all but its predecessor have ended, so the wait comes first.
 _WAIT = tl.constexpr("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 $0, 0;")
 
@@ -27,6 +28,12 @@ def _prefetch(
     pitch = stride.to(tl.int64) * (rows.dtype.element_ty.primitive_bitwidth // 8)
     operands = [address, pitch, count, size]
     tl.inline_asm_elementwise(_PREFETCH_ROWS, "=r,l,l,r,r", operands, tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_elements(pointers: tl.tensor) -> None:
+    addresses = [pointers.to(tl.int64)]
+    tl.inline_asm_elementwise(_PREFETCH_ELEMENT, "=r,l", addresses, tl.int32, False, 1)
 
 
 @triton.jit

@@ -4,6 +4,7 @@ The graph is not known yet, and a cached one is never seen. So a layer's class s
 """
 
 import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 
 from rocm_skinny import settings
 from rocm_skinny.dispatch.unfusing import rms_norm
-from rocm_skinny.integrations.vllm import internals, op
+from rocm_skinny.integrations.vllm import internals, op, rotary_op
 from rocm_skinny.integrations.vllm.fused_op import FusedKind, name_of
 from rocm_skinny.integrations.vllm.fusion_pass import FusionPass
 from rocm_skinny.integrations.vllm.kinds import Kind
@@ -37,7 +38,10 @@ def fuse(members: dict[str, list[Any]]) -> None:
         if with_norm:
             for weight, *_ in weights.values():
                 _compile_norm_for(weight)
-    if any(kind.problem.fusion and kind.tiles for kind in op.kinds.values()):
+    for layer in itertools.chain(*members.values()):
+        if isinstance(layer, internals.QKVParallelLinear):
+            rotary_op.prepare(layer)
+    if op.rotated_heads or any(kind.problem.fusion and kind.tiles for kind in op.kinds.values()):
         internals.end_a_compile_range_at(SKINNY_TOKENS)
         _add_pass()
 

@@ -7,13 +7,12 @@ import operator
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from rocm_skinny import __version__
 from rocm_skinny.integrations.vllm import fused_op, internals, logger, op, patterns
-from rocm_skinny.integrations.vllm.patterns import aten, value
+from rocm_skinny.integrations.vllm.graphs import as_rows, aten, call, sizes_for_reshape
+from rocm_skinny.integrations.vllm.rotary_pass import fuse_rotations
 from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.problem import SKINNY_TOKENS
 
@@ -35,9 +34,9 @@ class FusionPass(internals.InductorPass):
         for matmul in matmuls:
             if _wins(matmul, "residual"):
                 _split_add_from_norm(matmul)
-        fused = sum(map(_fuse, matmuls))
+        counts = sum(map(_fuse, matmuls)), fuse_rotations(graph)
         graph.eliminate_dead_code()
-        logger.debug("rocm_skinny fused the neighbours of %d matmuls", fused)
+        logger.debug("rocm_skinny fused the neighbours of %d matmuls, and %d rotations", *counts)
 
 
 def _wins(matmul: Node, label: str) -> bool:
@@ -64,17 +63,16 @@ def _fuse(matmul: Node) -> bool:
         normed = fusion._replace(norm=norm.weight, eps=norm.eps)  # type: ignore[arg-type]
         if _takes_norm(matmul, normed.label):
             x, fusion = norm.x, normed
-    sizes = [size if isinstance(size, int) else -1 for size in value(last).shape]
-    if not fusion.label or sizes.count(-1) > 1:
+    if not (fusion.label and (sizes := sizes_for_reshape(last))):
         return False
     tensors = stored[0] if isinstance(stored[0], list) else stored
     with matmul.graph.inserting_before(last.next):
         if fusion.residual is not None:
-            fusion = fusion._replace(residual=_rows(fusion.residual))
-        out = _call(
-            torch.ops.rocm_skinny.vllm_fused.default, _rows(x), tensors, bias, name, *fusion
+            fusion = fusion._replace(residual=as_rows(fusion.residual))
+        out = call(
+            torch.ops.rocm_skinny.vllm_fused.default, as_rows(x), tensors, bias, name, *fusion
         )
-        last.replace_all_uses_with(_call(aten.reshape.default, out, sizes))
+        last.replace_all_uses_with(call(aten.reshape.default, out, sizes))
     return True
 
 
@@ -90,22 +88,9 @@ def _split_add_from_norm(matmul: Node) -> None:
     if any(user.target is not operator.getitem for user in both.users):
         return
     with matmul.graph.inserting_before(both):
-        total = _call(aten.add.Tensor, first, second)
-        results = _call(internals.rms_norm_operator, total, *norm), total
+        total = call(aten.add.Tensor, first, second)
+        results = call(internals.rms_norm_operator, total, *norm), total
     for user in list(both.users):
         user.replace_all_uses_with(results[user.args[1]])
         matmul.graph.erase_node(user)
     matmul.graph.erase_node(both)
-
-
-def _rows(node: Any) -> Any:
-    return _call(aten.reshape.default, node, [-1, value(node).shape[-1]])
-
-
-def _call(target: Any, *args: Any) -> Node:
-    """A new node with its fake result, which later passes and Inductor need."""
-    node = args[0].graph.call_function(target, args)
-    with value(args[0]).fake_mode:
-        result: Tensor = target(*map_arg(args, value))
-    node.meta["val"] = result
-    return node

@@ -56,6 +56,8 @@ OFFLOADED = "_vllm_is_uva_offloaded"
 
 rms_norm_operator = ir.ops.rms_norm.torch_op
 add_rms_norm_operator = ir.ops.fused_add_rms_norm.torch_op
+# 0.26 has none, and only the arithmetic reaches its graphs.
+rotary_operator = ir.ops.rotary_embedding.torch_op if hasattr(ir.ops, "rotary_embedding") else None
 
 
 def loading() -> bool:

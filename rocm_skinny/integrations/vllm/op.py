@@ -23,6 +23,8 @@ from rocm_skinny.integrations.vllm.kinds import try_kernel
 kinds: dict[str, Any] = {}
 # By name. A weight's values decide whether it packs, and vLLM's cache key knows nothing of them.
 packed_layers: set[str] = set()
+# (dtype, head size) for which the rotary kernel is ready.
+rotated_heads: set[tuple[torch.dtype, int]] = set()
 
 
 def graph_factors() -> list[object]:
@@ -32,7 +34,7 @@ def graph_factors() -> list[object]:
         for name, kind in kinds.items()
         if kind.tiles
     )
-    return [*taken, *sorted(packed_layers)]
+    return [*taken, *sorted(packed_layers), *sorted(map(str, rotated_heads))]
 
 
 def apply(name: str, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

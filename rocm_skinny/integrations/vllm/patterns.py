@@ -1,7 +1,4 @@
-"""Find RMSNorm, the SiLU gate and the residual add around a matmul, in a graph of ATen operators.
-
-A pattern is (operator, *arguments). A string in it names whatever stands there.
-"""
+"""Find RMSNorm, the SiLU gate and the residual add around a matmul."""
 
 import operator
 from typing import Any, NamedTuple
@@ -9,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from rocm_skinny.integrations.vllm.graphs import RESHAPES, aten, match, same_sizes, value
 from rocm_skinny.integrations.vllm.internals import rms_norm_operator
 
-aten, _convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
+_convert = torch.ops.prims.convert_element_type.default
 _add, _mul, _slice = aten.add.Tensor, aten.mul.Tensor, aten.slice.Tensor
-_RESHAPES = aten.reshape.default, aten.view.default
 
 _WIDE_X, _WIDE_GATE = ((_convert, name, torch.float32) for name in ("x", "gate"))
 _SQUARES = aten.mean.dim, (aten.pow.Tensor_Scalar, _WIDE_X, 2), [-1], True
@@ -35,16 +32,14 @@ class Norm(NamedTuple):
     eps: float
 
 
-def value(node: Any) -> Any:
-    """The node's fake tensor, if it has one."""
-    found = node.meta.get("val") if isinstance(node, Node) else None
-    return found if isinstance(found, torch.Tensor) else None
-
-
 def norm_before(matmul: Node) -> Norm | None:
     """The norm whose result only this matmul reads."""
-    node = source_of(matmul.args[0])
-    found = next(filter(None, (_match(pattern, node) for pattern in _NORMS)), None)
+    return norm_of(source_of(matmul.args[0]))
+
+
+def norm_of(node: Node) -> Norm | None:
+    """The norm whose result this is, if that has one reader."""
+    found = next(filter(None, (match(pattern, node) for pattern in _NORMS)), None)
     if not found or len(node.users) > 1 or not isinstance(found["eps"], float):
         return None
     x, weight = value(found["x"]), value(found["weight"])
@@ -62,7 +57,7 @@ def gate_after(matmul: Node) -> Node | None:
         return None
     (product,) = halves[1].users
     wanted = {"gate": halves[0], "up": halves[1], "dtype": value(whole).dtype}
-    return product if any(_match(pattern, product) == wanted for pattern in _GATES) else None
+    return product if any(match(pattern, product) == wanted for pattern in _GATES) else None
 
 
 def add_after(matmul: Node) -> tuple[Node, Node] | None:
@@ -78,11 +73,10 @@ def add_after(matmul: Node) -> tuple[Node, Node] | None:
 
 
 def alike(a: Node, b: Node) -> bool:
-    """Compares symbolic sizes by name, which adds no guard."""
     first, second = value(a), value(b)
     if first is None:
         return False
-    return str(first.shape) == str(second.shape) and first.dtype == second.dtype
+    return same_sizes(first.shape, second.shape) and first.dtype == second.dtype
 
 
 def source_of(node: Any) -> Any:
@@ -99,9 +93,9 @@ def last_reshape(node: Node) -> Node:
 
 
 def _keeps_rows(node: Node) -> bool:
-    if node.target not in _RESHAPES:
+    if node.target not in RESHAPES:
         return False
-    return str(value(node).shape[-1:]) == str(value(node.args[0]).shape[-1:])
+    return same_sizes(value(node).shape[-1:], value(node.args[0]).shape[-1:])
 
 
 def _is_split(node: Node) -> bool:
@@ -117,29 +111,3 @@ def _half(node: Node, whole: Any) -> int | None:
     if geometry != (str(whole.shape[:-1]), width, 1):
         return None
     return {0: 0, width // 2: 1}.get(part.storage_offset() - whole.storage_offset())
-
-
-def _match(pattern: Any, root: Node) -> dict[str, Any] | None:
-    """What the names stand for, unless something outside reads a value inside."""
-    inside: set[Node] = set()
-    found = _bind(pattern, root, {}, inside)
-    private = all(node is root or inside >= node.users.keys() for node in inside)
-    return found if private else None
-
-
-def _bind(pattern: Any, node: Any, found: dict[str, Any], inside: set[Node]) -> Any:
-    if isinstance(pattern, str):
-        return found | {pattern: node} if found.get(pattern, node) is node else None
-    if not isinstance(pattern, tuple):
-        return found if pattern == node else None
-    if not isinstance(node, Node) or node.target is not pattern[0] or any(node.kwargs.values()):
-        return None
-    given = node.args[:-1] if node.args[-1] is None else node.args
-    for arguments in (given, given[::-1]) if pattern[0] in (_add, _mul) else (given,):
-        bound, visited = found if len(arguments) == len(pattern) - 1 else None, {node}
-        for part, argument in zip(pattern[1:], arguments, strict=False):
-            bound = None if bound is None else _bind(part, argument, bound, visited)
-        if bound is not None:
-            inside |= visited
-            return bound
-    return None

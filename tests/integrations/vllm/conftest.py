@@ -15,3 +15,4 @@ def vllm_config(tmp_path_factory):
 def _no_kinds_yet(monkeypatch):
     monkeypatch.setattr("rocm_skinny.integrations.vllm.op.kinds", {})
     monkeypatch.setattr("rocm_skinny.integrations.vllm.op.packed_layers", set())
+    monkeypatch.setattr("rocm_skinny.integrations.vllm.op.rotated_heads", set())

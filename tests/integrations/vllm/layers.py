@@ -39,22 +39,49 @@ def finish_loading(layer):
     return layer
 
 
-def compile_for_range(layer, x, start, end):
-    """(the layer's output, the code of the graph that vLLM would compile for these token counts)"""
+def _compiled(function, compile_range, compiler, decompositions=None):
+    """`compiler` sees, and may change, the graph that vLLM would compile for these token counts."""
     from functorch.compile import make_boxed_func
     from torch._functorch.aot_autograd import aot_module_simplified
     from vllm.compilation.passes.inductor_pass import pass_context
     from vllm.config.utils import Range
 
-    graphs = []
-
-    def compiler(graph, _):
-        graphs.append(graph.code)
+    def compile_graph(graph, _):
+        compiler(graph)
+        graph.recompile()
         return make_boxed_func(graph)
 
     def backend(graph, inputs):
-        with pass_context(Range(start, end)):
-            return aot_module_simplified(graph, inputs, compiler)
+        with pass_context(Range(*compile_range)):
+            return aot_module_simplified(
+                graph, inputs, compile_graph, decompositions=decompositions
+            )
 
     torch.compiler.reset()
-    return torch.compile(lambda x: layer(x)[0], fullgraph=True, backend=backend)(x), graphs[0]
+    return torch.compile(function, fullgraph=True, backend=backend)
+
+
+def compile_for_range(layer, x, start, end):
+    """(the layer's output, the code of its graph)"""
+    codes = []
+    compiled = _compiled(
+        lambda x: layer(x)[0], (start, end), lambda graph: codes.append(graph.code)
+    )
+    return compiled(x), codes[0]
+
+
+def through_the_pass(function, inputs, compile_range=(1, 16)):
+    """As Inductor hands a graph to our pass. The first axis of each input counts the tokens."""
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.fx_passes.post_grad import remove_noop_ops
+
+    from rocm_skinny.integrations.vllm.fusion_pass import FusionPass
+
+    def compiler(graph):
+        remove_noop_ops(graph.graph)
+        graph.graph.eliminate_dead_code()
+        FusionPass()(graph.graph)
+
+    for tensor in inputs:
+        torch._dynamo.mark_dynamic(tensor, 0)
+    return _compiled(function, compile_range, compiler, select_decomp_table())(*inputs)

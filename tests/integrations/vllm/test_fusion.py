@@ -5,9 +5,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from functorch.compile import make_boxed_func
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch._inductor.decomposition import select_decomp_table
 from vllm.compilation.passes.inductor_pass import pass_context
 from vllm.config.utils import Range
 from vllm.model_executor.layers.activation import SiluAndMul
@@ -21,8 +18,7 @@ from vllm.model_executor.model_loader import base_loader
 from rocm_skinny.calibration import calibrate
 from rocm_skinny.dispatch.rules import rule_tile
 from rocm_skinny.integrations.vllm import internals, op
-from rocm_skinny.integrations.vllm.fusion_pass import FusionPass
-from tests.integrations.vllm.layers import build
+from tests.integrations.vllm.layers import build, through_the_pass
 from tests.support import DEVICE, randn
 
 pytestmark = pytest.mark.usefixtures("vllm_config")
@@ -62,26 +58,11 @@ def block(monkeypatch):
 
 def run(block, launches, tokens=3, compile_range=(1, 16)):
     """Checks the compiled block against the eager one, and gives its kernels' labels."""
-
-    def compiler(graph, _):
-        FusionPass()(graph.graph)
-        graph.recompile()
-        return make_boxed_func(graph)
-
-    def backend(graph, inputs):
-        with pass_context(Range(*compile_range)):
-            return aot_module_simplified(
-                graph, inputs, compiler, decompositions=select_decomp_table()
-            )
-
     base_loader.process_weights_after_loading(block, mock.Mock(), DEVICE)
     inputs = randn(tokens, 64), randn(tokens, 64)
     expected = block(*inputs)
     launches.clear()
-    torch.compiler.reset()
-    for tensor in inputs:
-        torch._dynamo.mark_dynamic(tensor, 0)
-    out = torch.compile(block, fullgraph=True, backend=backend)(*inputs)
+    out = through_the_pass(block, inputs, compile_range)
     torch.testing.assert_close(out, expected, atol=0.08, rtol=0.03)
     return [launch.problem.fusion for launch in launches]
 
