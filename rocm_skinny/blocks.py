@@ -7,17 +7,18 @@ could tell the difference, such as a hook or an adapter, gets the block's own fo
 import functools
 import inspect
 import sys
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rocm_skinny.calls.traced import has_kernels
-from rocm_skinny.dispatch.route import KERNEL_DTYPES
+from rocm_skinny.dispatch.route import KERNEL_DTYPES, PLAIN_TENSORS
 from rocm_skinny.dispatch.unfusing import torch_rms_norm
 from rocm_skinny.functional import fused_linear
 from rocm_skinny.kernels.fusion import Fusion
+from rocm_skinny.kernels.packed import Stack
 from rocm_skinny.kernels.problem import SKINNY_TOKENS
 from rocm_skinny.patching.calibrating import calibrate_neighbours
 from rocm_skinny.patching.classes import pickled_as, rebind
@@ -32,6 +33,9 @@ _HEAD_NORMS = "q_norm", "k_norm"
 # Each projection's neighbours.
 _ATTENTION = {"q_proj": "norm", "k_proj": "norm", "v_proj": "norm", "o_proj": "residual"}
 _MLP = {"gate_proj": "norm", "up_proj": "norm+gate", "down_proj": "residual"}
+_QKV, _GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+# Those that one kernel takes together if they are dense and have no bias.
+_STACKS = {_QKV: "norm+stacked", _GATE_UP: "norm+halves+stacked"}
 
 
 def fuse_blocks(model: nn.Module, linear_forwards: tuple[Any, ...]) -> list[str]:
@@ -87,12 +91,21 @@ def _stock_forwards(block: Any) -> tuple[Any, ...] | None:
     return (silu, *forwards[:3]) if known and ours and returns_a_tensor else None
 
 
-def _projections(block: Any) -> list[tuple[nn.Linear, str]]:
-    """Each with the label of its neighbours."""
-    parts = (block.self_attn, _ATTENTION), (block.mlp, _MLP)
-    return [
-        (getattr(part, name), label) for part, labels in parts for name, label in labels.items()
-    ]
+def _projections(block: Any) -> list[tuple[Any, str]]:
+    """Each matmul with the label of its neighbours."""
+    layers = {**children(block.self_attn), **children(block.mlp)}
+    pairs = {name: (layers[name], label) for name, label in (_ATTENTION | _MLP).items()}
+    for names, label in _STACKS.items():
+        if stack := _stack(layers, names):
+            pairs = {name: pair for name, pair in pairs.items() if name not in names}
+            pairs[names[0]] = SimpleNamespace(weight=stack, bias=None), label
+    return list(pairs.values())
+
+
+def _stack(layers: dict[str, Any], names: tuple[str, ...]) -> Stack | None:
+    weights = [layers[name].weight for name in names]
+    plain = all(type(weight) in PLAIN_TENSORS for weight in weights)
+    return Stack(*weights) if plain and all(layers[name].bias is None for name in names) else None
 
 
 class FusedBlock(nn.Module):
@@ -111,11 +124,14 @@ class FusedBlock(nn.Module):
         first, second = (
             Fusion(parts[name].weight, parts[name].variance_epsilon) for name in _NORMS
         )
-        stand_in = _Attention(attention, first, Fusion(residual=hidden_states))
+        stand_in = _Attention(attention, first, hidden_states)
         kwargs = {"attention_mask": None, **kwargs}
         x, _ = attention.forward.__func__(stand_in, hidden_states=hidden_states, **kwargs)
-        gate = _project(mlp["gate_proj"], second, x)
-        opened = _project(mlp["up_proj"], Fusion(second.norm, second.eps, gate=gate), x)
+        if stack := _stack(mlp, _GATE_UP):
+            opened = fused_linear(x, stack, None, Fusion(second.norm, second.eps, halves=True))
+        else:
+            gate = _project(mlp["gate_proj"], second, x)
+            opened = _project(mlp["up_proj"], Fusion(second.norm, second.eps, gate=gate), x)
         return _project(mlp["down_proj"], Fusion(residual=x), opened)
 
     def is_unchanged(self) -> bool:
@@ -133,12 +149,19 @@ class FusedBlock(nn.Module):
 
 
 class _Attention:
-    def __init__(self, attention: nn.Module, norm: Fusion, residual: Fusion) -> None:
+    def __init__(self, attention: nn.Module, norm: Fusion, hidden_states: Tensor) -> None:
         self._attention, parts = attention, children(attention)
-        self.q_proj = functools.partial(_project, parts["q_proj"], norm)
-        self.k_proj = functools.partial(_project, parts["k_proj"], norm)
-        self.v_proj = functools.partial(_project, parts["v_proj"], norm)
-        self.o_proj = functools.partial(_project, parts["o_proj"], residual)
+        self.q_proj, self.k_proj, self.v_proj = (
+            functools.partial(_project, parts[name], norm) for name in _QKV
+        )
+        if stack := _stack(parts, _QKV):
+            widths = [part.shape[0] for part in stack.parts]
+            outs = fused_linear(hidden_states, stack, None, norm).split_with_sizes(widths, -1)
+            self.q_proj, self.k_proj, self.v_proj = (
+                functools.partial(_known_result, hidden_states, out, project)
+                for out, project in zip(outs, (self.q_proj, self.k_proj, self.v_proj), strict=True)
+            )
+        self.o_proj = functools.partial(_project, parts["o_proj"], Fusion(residual=hidden_states))
         if "q_norm" in parts:  # one kernel each, where their own forward launches seven
             self.q_norm = functools.partial(_normalise, parts["q_norm"])
             self.k_norm = functools.partial(_normalise, parts["k_norm"])
@@ -149,6 +172,10 @@ class _Attention:
 
 def _project(layer: Any, fusion: Fusion, x: Tensor) -> Tensor:
     return fused_linear(x, layer.weight, layer.bias, fusion)
+
+
+def _known_result(known: Tensor, result: Tensor, project: Any, x: Tensor) -> Tensor:
+    return result if x is known else project(x)
 
 
 def _normalise(norm: Any, x: Tensor) -> Tensor:

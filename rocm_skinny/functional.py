@@ -1,5 +1,7 @@
 """`linear` and `explain`."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,13 +15,13 @@ from rocm_skinny.dispatch.route import PLAIN_TENSORS
 from rocm_skinny.dispatch.unfusing import unfused
 from rocm_skinny.kernels.format import DENSE
 from rocm_skinny.kernels.fusion import Fusion
-from rocm_skinny.kernels.packed import PackedWeight, Weight
+from rocm_skinny.kernels.packed import PackedWeight
 from rocm_skinny.packed_parameter import held
 
 
 def linear(
     x: Tensor,
-    weight: Weight,
+    weight: Tensor | PackedWeight,
     bias: Tensor | None = None,
     *,
     norm_weight: Tensor | None = None,
@@ -56,7 +58,7 @@ def _fusion(
     return fusion if fusion.label else None
 
 
-def fused_linear(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion | None) -> Tensor:
+def fused_linear(x: Tensor, weight: Any, bias: Tensor | None, fusion: Fusion | None) -> Tensor:
     if fusion is None:
         return linear(x, weight, bias)
     if type(weight) not in PLAIN_TENSORS:
@@ -69,14 +71,14 @@ def fused_linear(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion 
     return unfused(fused_linear, x, weight, bias, fusion)
 
 
-def _stored(weight: Weight) -> Weight:
+def _stored(weight: Tensor | PackedWeight) -> Tensor | PackedWeight:
     weight = held(weight)
     return weight.codes if isinstance(weight, PackedWeight) and weight.format == DENSE else weight
 
 
 def explain(
     x: Tensor,
-    weight: Weight,
+    weight: Tensor | PackedWeight,
     bias: Tensor | None = None,
     *,
     norm_weight: Tensor | None = None,

@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from rocm_skinny import explain, patch, settings
+from rocm_skinny import patch, settings
 from rocm_skinny.calibration.race import Race, Track, on_gpu
 from rocm_skinny.calibration.rivals import active_library
+from rocm_skinny.calls.eager import plan_of
 from rocm_skinny.cli.inputs import parse_workloads
 from rocm_skinny.dispatch import plan
 from rocm_skinny.dispatch.database import database_of
@@ -41,7 +42,7 @@ def calibrate(workload: Workload) -> None:
 def time_cell(entry: Entry, track: Track) -> Times:
     race = Race(track, entry.problem)
     stock = library_arms(race.x, track.weights, race.bias)[active_library()]
-    tile = explain(race.x, track.weights[0], race.bias).tile
+    tile = plan_of(race.x, track.weights[0], race.bias, None).tile
     arms = [stock, race.arm(entry.tile), *([race.arm(tile)] if tile else [])]
     times = (race.mean_times(arms, [mode], ROUNDS) for mode in GRAPH_TIMES)
     return [[us[0], us[1], us[2 if tile else 0]] for us in times]

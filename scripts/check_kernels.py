@@ -79,7 +79,16 @@ def arguments() -> argparse.Namespace:
     parser.add_argument(
         "--fusion",
         nargs="+",
-        choices=[UNFUSED, *FUSIONS, "norm", "halves", "gate", "norm+gate"],
+        choices=[
+            UNFUSED,
+            *FUSIONS,
+            "norm",
+            "halves",
+            "gate",
+            "norm+gate",
+            "stacked",
+            "norm+stacked",
+        ],
         default=[UNFUSED, *FUSIONS],
         help="the neighbours. A norm also stands for its own kernel",
     )

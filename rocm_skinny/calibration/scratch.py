@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import psutil
 import torch
@@ -11,7 +12,14 @@ from torch import Tensor
 
 from rocm_skinny.kernels.format import PACKED12, format_of
 from rocm_skinny.kernels.fusion import Fusion
-from rocm_skinny.kernels.packed import FP8_DTYPES, PackedWeight, Weight, dtype_name, pack_losslessly
+from rocm_skinny.kernels.packed import (
+    FP8_DTYPES,
+    PackedWeight,
+    Stack,
+    Weight,
+    dtype_name,
+    pack_losslessly,
+)
 from rocm_skinny.kernels.problem import Problem
 
 _ALIGNMENT_BYTES = 256
@@ -100,6 +108,10 @@ class Scratch:
 
     def like(self, weight: Weight, rows: int) -> Weight:
         """Random rows with the weight's stride and alignment."""
+        if isinstance(weight, Stack):
+            sizes = [max(2, len(part) * rows // len(weight)) for part in weight.parts[1:]]
+            parts: Any = map(self.like, weight.parts, [rows - sum(sizes), *sizes])
+            return Stack(*parts)
         stored, columns = stored_rows(weight), weight.shape[1]
         padding = stored.stride(0) - stored.shape[1] if len(weight) > 1 else 0
         if isinstance(weight, PackedWeight):
@@ -149,6 +161,8 @@ def copies_to_fill(weight: Weight, size: int, most: int) -> int:
 
 
 def stored_rows(weight: Weight) -> Tensor:
+    if isinstance(weight, Stack):
+        return weight.parts[0]
     return weight.codes if isinstance(weight, PackedWeight) else weight
 
 

@@ -25,7 +25,7 @@ from rocm_skinny.dispatch.unfusing import unfused
 from rocm_skinny.kernels.format import DENSE
 from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.launcher import build_failure, capturing, gpu_of
-from rocm_skinny.kernels.packed import PackedWeight, Weight
+from rocm_skinny.kernels.packed import PackedWeight, Stack, Weight
 from rocm_skinny.kernels.problem import Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.kernels.variant import Variant
@@ -68,6 +68,8 @@ def raceable_problem(weight: Weight, bias: Tensor | None) -> Problem | None:
         if weight.format == DENSE:
             return None
         x = weight.codes.new_empty(1, weight.shape[1], dtype=weight.dtype)
+    elif isinstance(weight, Stack):
+        x = weight.parts[0][:1]
     elif type(weight) in PLAIN_TENSORS and weight.layout == torch.strided and weight.dim() == 2:
         x = weight[:1]
     else:

@@ -19,7 +19,7 @@ from rocm_skinny.dispatch.unpacking import unpacked_linear
 from rocm_skinny.kernels.format import DENSE
 from rocm_skinny.kernels.fusion import FUSION_SCHEMA, Fusion, epilogues
 from rocm_skinny.kernels.launcher import gpu_of
-from rocm_skinny.kernels.packed import PackedWeight, Weight
+from rocm_skinny.kernels.packed import PackedWeight, Stack, Weight
 from rocm_skinny.kernels.problem import MAX_TOKENS, SKINNY_TOKENS
 from rocm_skinny.torch_internals import (
     constant_when_compiled,
@@ -106,6 +106,8 @@ def traced_packed(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tenso
 
 
 def traced_fused(x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion) -> Tensor:
+    if isinstance(weight, Stack):
+        return torch.ops.rocm_skinny.stacked_linear(x, list(weight.parts), *fusion)
     return torch.ops.rocm_skinny.fused_linear(x, *_stored(weight), bias, *fusion)
 
 
@@ -114,7 +116,7 @@ def _matches(x: Tensor, weight: Weight) -> bool:
     return x.dtype == weight.dtype and x.dim() > 0 and x.shape[-1] == weight.shape[1]
 
 
-def _stored(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None, str]:
+def _stored(weight: Tensor | PackedWeight) -> tuple[Tensor, Tensor | None, Tensor | None, str]:
     if isinstance(weight, PackedWeight):
         return weight.codes, weight.scales, weight.zeros, weight.format
     return weight, None, None, DENSE
@@ -135,8 +137,18 @@ def _fake_stored(
     return epilogues(out, Fusion(*fusion)).contiguous()
 
 
+def _run_stacked(x: Tensor, parts: list[Tensor], *fusion: Any) -> Tensor:
+    return eagerly(x, Stack(*parts), None, Fusion(*fusion)).contiguous()
+
+
+def _fake_stacked(x: Tensor, parts: list[Tensor], *fusion: Any) -> Tensor:
+    return _fake_stored(x, Stack(*parts), None, None, DENSE, None, *fusion)
+
+
 define_opaque("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _run, _stock)
 # Two schemas and no lists, since each argument of an op costs host time, and a list costs most.
 _STORED = "Tensor x, Tensor rows, Tensor? scales, Tensor? zeros, str form, Tensor? bias"
 define_opaque(f"packed_linear({_STORED}) -> Tensor", _run_stored, _fake_stored)
 define_opaque(f"fused_linear({_STORED}, {FUSION_SCHEMA}) -> Tensor", _run_stored, _fake_stored)
+_STACKED = f"Tensor x, Tensor[] parts, {FUSION_SCHEMA}"
+define_opaque(f"stacked_linear({_STACKED}) -> Tensor", _run_stacked, _fake_stacked)

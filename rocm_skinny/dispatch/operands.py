@@ -9,8 +9,8 @@ from torch import Tensor
 from rocm_skinny.kernels.format import MOST_ESCAPES, PACKED12, format_of
 from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.launcher import Strides
-from rocm_skinny.kernels.packed import PackedWeight, Weight, dtype_name, span
-from rocm_skinny.kernels.problem import VECTOR_BYTES, Problem
+from rocm_skinny.kernels.packed import PackedWeight, Stack, Weight, dtype_name, span
+from rocm_skinny.kernels.problem import STACKED, VECTOR_BYTES, Problem
 
 _MAX_STRIDE = 2**31 - 1
 
@@ -23,6 +23,8 @@ def describe(
     x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion | None = None
 ) -> tuple[Problem, Strides]:
     """Looks at metadata only. Nothing is copied to make it fit."""
+    if isinstance(weight, Stack):
+        return _describe_stack(x, weight, bias, fusion)
     like_x = [t for t in (x, bias, *(fusion.tensors if fusion else ())) if t is not None]
     stored = weight.tensors if isinstance(weight, PackedWeight) else (weight,)
     if any(t.layout != torch.strided or t.is_nested or t.is_neg() for t in (*like_x, *stored)):
@@ -57,6 +59,19 @@ def describe(
         of_format = _packed12_strides if weight.format == PACKED12 else _quantised_strides
         return replace(problem, format=weight.format), of_format(weight, strides)
     return problem, strides
+
+
+def _describe_stack(
+    x: Tensor, stack: Stack, bias: Tensor | None, fusion: Fusion | None
+) -> tuple[Problem, Strides]:
+    each = [describe(x, part, None) for part in stack.parts]
+    (problem, strides), *_ = alike = {(replace(p, out_features=len(stack)), s) for p, s in each}
+    if len(alike) > 1 or bias is not None:
+        raise Unsupported("stacked weights have a bias, or differ in stride or alignment")
+    problem = _fused(problem, x, fusion or Fusion())
+    label = f"{problem.fusion}+{STACKED}".removeprefix("+")
+    seams = len(stack.parts[0]), len(stack.parts[0]) + len(stack.parts[1])
+    return replace(problem, fusion=label), strides._replace(scaling=seams)
 
 
 def _fused(problem: Problem, x: Tensor, fusion: Fusion) -> Problem:

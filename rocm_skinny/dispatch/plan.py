@@ -12,7 +12,7 @@ from rocm_skinny.dispatch.rules import for_neighbours, rule_tile
 from rocm_skinny.dispatch.table import Entry, Mode, Table, measured_as, read_table
 from rocm_skinny.kernels import KERNEL_VERSION
 from rocm_skinny.kernels.format import DENSE, PACKED12, StaysDense, check_packable
-from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, SKINNY_TOKENS, Problem
+from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, SKINNY_TOKENS, STACKED, Problem
 from rocm_skinny.kernels.tile import Tile
 
 SHIPPED = Path(__file__).with_name("tables")
@@ -54,6 +54,8 @@ def refusal(problem: Problem, gpu: Gpu) -> str | None:
         return "a packed weight's rows and x's have to start on 16-byte boundaries"
     if problem.fuses("norm") and problem.dtype != "bfloat16":
         return "the norm runs on its own in float16, where x times its weight could overflow"
+    if problem.fuses(STACKED) and problem.format != DENSE:
+        return "only dense weights are stacked"
     if problem.fuses("halves"):
         unit = 2 * (form.multiples[0] if form else 1)
         if problem.out_features % unit:

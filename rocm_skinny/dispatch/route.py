@@ -10,7 +10,7 @@ from torch import Tensor
 from rocm_skinny.dispatch.operands import describe
 from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.launcher import BuildError, Launch
-from rocm_skinny.kernels.packed import PackedWeight, Weight, metadata
+from rocm_skinny.kernels.packed import PackedWeight, Stack, Weight, metadata
 from rocm_skinny.kernels.problem import (
     DTYPES,
     MAX_PACKED12_TOKENS,
@@ -45,6 +45,8 @@ def needs_torch(
 ) -> str | None:
     """Why this call needs more of torch than a matmul, if it does. torch.compile can trace this."""
     plain, stored = PLAIN_TENSORS, weight.scales if isinstance(weight, PackedWeight) else weight
+    if isinstance(stored, Stack):  # which is made only of plain tensors, with gradients off
+        stored = stored.parts[0]
     if not (type(x) in plain and type(stored) in plain and (bias is None or type(bias) in plain)):
         return "an operand is not a plain tensor"
     if torch.is_grad_enabled() and (
@@ -133,9 +135,9 @@ class Router:
     def _try_any(
         self, x: Tensor, weight: Any, bias: Tensor | None, fusion: Fusion | None
     ) -> Tensor | None:
-        """With a key that takes longer to make, for a packed weight or neighbours."""
-        packed = type(weight) is PackedWeight
-        if not (packed or type(weight) in PLAIN_TENSORS):
+        """With a key that takes longer to make, for a weight of ours or neighbours."""
+        ours = type(weight) in (PackedWeight, Stack)
+        if not (ours or type(weight) in PLAIN_TENSORS):
             return None
         try:
             if x.numel() > (SKINNY_TOKENS if fusion else MAX_PACKED12_TOKENS) * x.shape[-1]:
@@ -144,7 +146,7 @@ class Router:
                 return None
             others = (x, bias, *fusion.tensors) if fusion else (x, bias)
             key = (
-                weight.metadata if packed else metadata(weight),
+                weight.metadata if ours else metadata(weight),
                 fusion and fusion.halves,
                 *[None if tensor is None else metadata(tensor) for tensor in others],
             )

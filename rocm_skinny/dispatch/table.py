@@ -13,7 +13,7 @@ from rocm_skinny.arch import ARCHITECTURES
 from rocm_skinny.files import FileError, convert, read_json
 from rocm_skinny.kernels import KERNEL_VERSION
 from rocm_skinny.kernels.format import PACKED12, is_format
-from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, NEIGHBOURS, Problem
+from rocm_skinny.kernels.problem import DTYPES, MAX_FEATURES, NEIGHBOURS, STACKED, Problem
 from rocm_skinny.kernels.tile import Tile, TileError, check_tile
 
 # How a call was timed; see the timer.
@@ -197,7 +197,7 @@ def read_table(path: Path) -> Table:
             "in_features": 0 < problem.in_features <= MAX_FEATURES,
             "dtype": problem.dtype in DTYPES,
             "format": is_format(problem.format),
-            "fusion": all(name in NEIGHBOURS for name in problem.fusion.split("+") if name),
+            "fusion": {*problem.fusion.split("+")} <= {"", *NEIGHBOURS, STACKED},
         }.items():
             if not valid:
                 value = getattr(problem, field)

@@ -14,6 +14,7 @@ from rocm_skinny.dispatch.route import KERNEL_DTYPES, needs_torch
 from rocm_skinny.kernels.fusion import Fusion, epilogues
 from rocm_skinny.kernels.launcher import NormLaunch
 from rocm_skinny.kernels.norm import MOST_COLUMNS
+from rocm_skinny.kernels.packed import Stack
 from rocm_skinny.kernels.problem import SKINNY_TOKENS, VECTOR_BYTES
 from rocm_skinny.torch_internals import only_default_device_mode, operators_intercepted
 
@@ -25,11 +26,17 @@ def unfused(linear: Linear, x: Tensor, weight: Any, bias: Tensor | None, fusion:
     """One step back from the whole fusion: the norm on its own, or else the epilogues on theirs.
 
     The norm costs a kernel more at each further token, while the epilogues cost it next to nothing.
+    A stack has no bias, and no epilogue but its two parts as gated halves.
     """
-    if fusion.norm is None:
+    stacked = isinstance(weight, Stack)
+    if fusion.norm is not None:
+        rest = Fusion(None, 0.0, fusion.halves, fusion.gate, fusion.residual)
+        normed = rms_norm(x, fusion.norm, fusion.eps)
+        return linear(normed, weight, bias, rest if stacked or rest.label else None)
+    if not stacked:
         return epilogues(linear(x, weight, bias, None), fusion)
-    rest = Fusion(None, 0.0, fusion.halves, fusion.gate, fusion.residual)
-    return linear(rms_norm(x, fusion.norm, fusion.eps), weight, bias, rest if rest.label else None)
+    outs = [linear(x, part, None, None) for part in weight.parts]
+    return F.silu(outs[0]) * outs[1] if fusion.halves else torch.cat(outs, -1)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -14,7 +14,13 @@ from rocm_skinny.arch import ARCHITECTURES
 from rocm_skinny.kernels import amd
 from rocm_skinny.kernels.format import DENSE, PACKED12, format_of
 from rocm_skinny.kernels.matrix import skinny_matrix
-from rocm_skinny.kernels.problem import NEIGHBOURS, SKINNY_TOKENS, VECTOR_BYTES, VECTOR_ELEMENTS
+from rocm_skinny.kernels.problem import (
+    NEIGHBOURS,
+    SKINNY_TOKENS,
+    STACKED,
+    VECTOR_BYTES,
+    VECTOR_ELEMENTS,
+)
 from rocm_skinny.kernels.reading import reading_of
 from rocm_skinny.kernels.variant import Variant
 from rocm_skinny.kernels.wave import skinny_wave
@@ -34,7 +40,7 @@ _NVIDIA_REGISTER_FILE = 65536
 def constants(variant: Variant) -> Any:
     """A kernel's `V`: the variant's fields, and `reading` for a quantised weight."""
     reading = reading_of(variant) if variant.quantised else None
-    flags = {name: name in variant.fusion.split("+") for name in NEIGHBOURS}
+    flags = {name: name in variant.fusion.split("+") for name in (*NEIGHBOURS, STACKED)}
     return _Constants(variant, reading=reading, packed12=variant.format == PACKED12, **flags)
 
 
@@ -63,7 +69,9 @@ def build(variant: Variant) -> CompiledKernel:
     if variant.vectorised:
         multiples = dict.fromkeys(["x", "weight"], VECTOR_BYTES)
         multiples |= dict.fromkeys(["in_features", "x_stride", "weight_stride"], VECTOR_ELEMENTS)
-    if variant.format == DENSE:
+    if STACKED in variant.fusion:
+        signature["scaling"] = pointer, pointer, "i32", "i32"
+    elif variant.format == DENSE:
         fixed["scaling"] = None
     elif variant.format == PACKED12:
         signature["scaling"] = ("*i32", "i32")

@@ -20,7 +20,7 @@ from rocm_skinny.kernels.compiler import compile_apart, last_line
 from rocm_skinny.kernels.format import PACKED12
 from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.norm import skinny_norm, waves_for
-from rocm_skinny.kernels.packed import PackedWeight, Weight
+from rocm_skinny.kernels.packed import PackedWeight, Stack, Weight
 from rocm_skinny.kernels.problem import VECTOR_BYTES, Problem
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.kernels.variant import Variant
@@ -46,7 +46,8 @@ class Strides(NamedTuple):
     weight: int
     bias_token: int = 0
     bias_row: int = 0
-    # Between the scales of two rows and of two groups, and the same for the zero points.
+    # Between the scales of two rows and of two groups, and the same for the zero points. For a
+    # stack, the rows at which its second and third parts begin.
     scaling: tuple[int, ...] = ()
     # The bytes of scales that may be prefetched.
     scale_bytes: int = 0
@@ -161,6 +162,7 @@ class Launch:
         self._programs = tile.programs(problem.out_features, problem.tokens)
         self._scalars = kernel_scalars(tile, problem, strides, gpu)
         self._scaling = scaling_scalars(tile, problem, strides, gpu) if problem.quantisation else ()
+        self._seams = strides.scaling
         if not INTERPRETED:
             self._device_index = device.index
             self._kernel = _load(self._variant, device.index)
@@ -189,6 +191,9 @@ class Launch:
             else:  # weights of one shape differ in their room for escapes
                 scaling = weight.scales.data_ptr(), weight.scales.shape[1]
             weight = weight.codes
+        elif isinstance(weight, Stack):
+            scaling = weight.parts[1].data_ptr(), weight.parts[-1].data_ptr(), *self._seams
+            weight = weight.parts[0]
         fused = None
         if fusion:
             norm, gate, residual = [0 if t is None else t.data_ptr() for t in fusion.tensors]
@@ -223,6 +228,9 @@ class Launch:
             else:
                 scaling = weight.scales, weight.scales.shape[1]
             weight = weight.codes.view(torch.int32 if self._scaling else x.dtype)
+        elif isinstance(weight, Stack):
+            scaling = weight.parts[1], weight.parts[-1], *self._seams
+            weight = weight.parts[0]
         tokens, out_features, in_features, *rest = self._scalars
         # Under NumPy 2.4, Triton 3.6's interpreter can loop only up to a constant.
         length = tl.constexpr(in_features) if triton_release() == (3, 6) else in_features

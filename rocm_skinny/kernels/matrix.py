@@ -23,6 +23,7 @@ from rocm_skinny.kernels.neighbours import (
     weighted,
 )
 from rocm_skinny.kernels.overlap import wait_for_inputs
+from rocm_skinny.kernels.stacking import row_start
 
 
 @triton.jit
@@ -36,6 +37,7 @@ def _load_operand(
     ROWS: tl.constexpr,
     READ_ONCE: tl.constexpr,
     V: tl.constexpr,
+    seams: tl.tuple = None,
 ) -> tl.tensor:
     """One step of ROWS rows from `first`, as [waves, strands, K]. Those past `count` repeat.
 
@@ -53,7 +55,7 @@ def _load_operand(
     at = start + vector * 8 + tl.arange(0, 8)[None, :]
     if V.halves and READ_ONCE:
         row = paired_row(first, strand // V.vectors, count, V)[0]
-    pointers = matrix + tl.minimum(row, count - 1).to(tl.int64) * stride + at
+    pointers = row_start(matrix, tl.minimum(row, count - 1), stride, seams, V) + at
     values = load(pointers, at < length, True, READ_ONCE, V)
     # The axes: group of strands, run, wave, strand, lane, word, half of the word.
     values = tl.reshape(values, [STRANDS // 8, V.unroll, V.split, 8, 4, 4, 2])
@@ -190,9 +192,8 @@ def skinny_matrix(
     elif V.reading is None:
         sums = tl.zeros([V.split, SLOTS, V.rows * V.vectors], tl.float32)
         for start in range(0, in_features, V.step):
-            weights = _load_operand(
-                weight, first, out_features, weight_stride, start, in_features, V.rows, True, V
-            )
+            rows = weight, first, out_features, weight_stride
+            weights = _load_operand(*rows, start, in_features, V.rows, True, V, scaling)
             columns = 0, start, in_features
             inputs, squares = _load_inputs(x, fused, squares, tokens, x_stride, columns, V)
             sums = dot(inputs, tl.permute(weights, [0, 2, 1]), sums, V)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from rocm_skinny.kernels.stacking import row_start, rows_to_the_seam
+
 # Thread i prefetches the start of row i, if i < $3.
 _PREFETCH_ROWS = tl.constexpr("""{
     .reg .pred wanted;
@@ -53,7 +55,11 @@ def wait_for_inputs(
         if V.vectorised and V.body != "wide":
             first = tl.program_id(0) * (V.rows * V.teams)
             count = tl.minimum(prefetch_rows - first, V.rows * V.teams)
-            if V.reading is None:
+            if V.stacked:
+                start = row_start(weight, first, stride, scaling, V)
+                count = rows_to_the_seam(first, count, scaling)
+                _prefetch(start, stride, 0 * first, count, prefetch_bytes)
+            elif V.reading is None:
                 _prefetch(weight, stride, first, count, prefetch_bytes)
             elif count > 0:
                 program = tl.program_id(0)

@@ -113,7 +113,26 @@ class PackedWeight:
         return zeros.to(torch.int8)[:, :, None]
 
 
-Weight = Tensor | PackedWeight
+class Stack:
+    """Two or three dense weights that share their input, as the rows of one. Nothing is copied."""
+
+    def __init__(self, *parts: Tensor) -> None:
+        self.parts, first = parts, parts[0]
+        self.shape = sum([part.shape[0] for part in parts]), first.shape[1]
+        self.dtype, self.device = first.dtype, first.device
+
+    @property
+    def metadata(self) -> tuple[Any, ...]:
+        return tuple(map(metadata, self.parts))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def to(self, device: torch.device | str) -> "Stack":
+        return Stack(*(part.to(device) for part in self.parts))
+
+
+Weight = Tensor | PackedWeight | Stack
 
 
 def as_packed12(planes: Tensor, table: Tensor) -> PackedWeight:

@@ -18,6 +18,8 @@ MAX_PACKED12_TOKENS = 256
 MAX_FEATURES = 2**30
 # What a kernel can do besides, in the order of a label such as "norm+halves". See `Fusion`.
 NEIGHBOURS = "norm", "halves", "gate", "residual"
+# Ends the label where the weight is a `Stack`.
+STACKED = "stacked"
 
 
 @dataclass(frozen=True)

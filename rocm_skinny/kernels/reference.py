@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rocm_skinny.kernels.fusion import Fusion, epilogues
-from rocm_skinny.kernels.packed import PackedWeight, Weight
+from rocm_skinny.kernels.packed import PackedWeight, Stack, Weight
 
 # fp32 sums of exact products err by a few 2^-24 of sum(|x||w|). Matrix cores truncate, and so
 # err more. One dropped term of a 32,768-wide row is 16 times this.
@@ -25,6 +25,8 @@ class Reference:
             inputs = (x * fusion.norm).double() * (squares + fusion.eps).rsqrt()
         if isinstance(weight, PackedWeight):
             bias, weight = weight.bias_in_order(bias), weight.unpack(torch.float64)
+        elif isinstance(weight, Stack):
+            weight = torch.cat(weight.parts)
         blocks = weight.split(max(1, _BLOCK_ELEMENTS // weight.shape[1]))
         exact = torch.cat([inputs @ block.double().T for block in blocks], -1)
         magnitude = torch.cat([inputs.abs() @ block.abs().double().T for block in blocks], -1)

@@ -15,6 +15,7 @@ from rocm_skinny.kernels.formats import packed12
 from rocm_skinny.kernels.memory import apart, load, load_vector
 from rocm_skinny.kernels.neighbours import inverse_rms, load_neighbours, normed_words, paired_row
 from rocm_skinny.kernels.overlap import wait_for_inputs
+from rocm_skinny.kernels.stacking import row_start
 from rocm_skinny.kernels.wave_codes import quantised_step
 
 # LLVM would load all of a step's x at once, and halve the waves that fit on the GPU.
@@ -218,7 +219,7 @@ def skinny_wave(
             rows += (paired_row(first_row, r, out_features, V)[0],)
         else:  # rows past the end read the last row again and are not stored
             rows += (tl.minimum(first_row + r, out_features - 1),)
-        weight_rows += (weight + rows[r].to(tl.int64) * weight_stride,)
+        weight_rows += (row_start(weight, rows[r], weight_stride, scaling, V),)
     for _ in tl.static_range(OUTPUTS + V.token_slots * V.norm):
         sums += (tl.zeros([V.teams * LANES], tl.float32),)
     # Lane i of a team ends up with output i.

@@ -25,8 +25,8 @@ TILED_FORMATS = (
     *("int8-marlin", "fp8-marlin", "fp8-g128-marlin"),
 )
 FORMATS = DENSE, *ROW_FORMATS, *TILED_FORMATS, PACKED12
-# Between them, these have the prologue and both ways to store. The others add one load.
-FUSIONS = "norm+halves", "residual"
+# Between them, these have the prologue, a stack and both ways to store. The others add one load.
+FUSIONS = "norm+halves", "residual", "norm+halves+stacked"
 UNFUSED = "none"
 FUSED_TOKENS = 1, 5, 8, 16
 # On both sides of every threshold in the rules; rows are multiples of the compute units.

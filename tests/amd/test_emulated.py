@@ -13,7 +13,7 @@ from rocm_skinny.calibration.scratch import Scratch
 from rocm_skinny.dispatch.plan import expected_plan
 from rocm_skinny.kernels.format import MOST_ESCAPES, PACKED12
 from rocm_skinny.kernels.launcher import Strides, kernel_scalars
-from rocm_skinny.kernels.packed import FP8_DTYPES, PackedWeight
+from rocm_skinny.kernels.packed import FP8_DTYPES, PackedWeight, Stack
 from rocm_skinny.kernels.problem import DTYPES, Problem
 from rocm_skinny.kernels.reference import error_ratio
 from rocm_skinny.kernels.variant import Variant
@@ -42,6 +42,10 @@ def run(assemble, arch, tile, problem, x, weight, bias=None, gap=0, plant=str, f
     stored, scaling = weight, []
     if problem.format == PACKED12:
         stored, scaling = weight.codes.view(x.dtype), place(weight.scales)
+    elif isinstance(weight, Stack):
+        stored, *later = weight.parts
+        starts = [place(part, gap)[0] for part in later]
+        scaling = [starts[0], starts[-1], len(stored), len(stored) + len(later[0])]
     elif isinstance(weight, PackedWeight):
         stored = weight.codes.view(torch.int32)
         scales, zeros = place(weight.scales, gap), place(weight.zeros, 2 * gap)
@@ -69,6 +73,8 @@ def emulate(assemble, arch, problem, gap=0, plant=str, tile=None):
     if problem.format == PACKED12:
         weight[:, [5, -1]] *= 2.0**-40  # which makes escapes
         weight = pack(weight, PACKED12)
+    if problem.fuses("stacked"):
+        weight = Stack(*weight.chunk(2 if problem.fuses("halves") else 3))
     bias = torch.randn(len(x), len(weight)).to(dtype) if problem.has_bias else None
     fusion = (
         fusion_of(problem.fusion, x, len(weight)).mapped(Tensor.cpu) if problem.fusion else None
@@ -215,7 +221,9 @@ def test_the_emulated_dot2_flushes_a_subnormal_weight(assemble):
         ("gfx1151", "dense", 1, "norm+halves", 4),
         ("gfx1151", PACKED12, 1, "norm+gate", 2),
         ("gfx1151", "int4-g128-zeros", 1, "norm+residual", 2),
+        ("gfx1151", "dense", 1, "norm+stacked", 2),
         ("gfx1201", "dense", 2, "norm+halves", 4),
+        ("gfx1201", "dense", 1, "halves+stacked", 4),
         ("gfx1201", PACKED12, 1, "residual", 2),
         ("gfx1201", "int4-g128-zeros", 1, "halves", 4),
     ],

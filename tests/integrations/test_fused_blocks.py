@@ -12,10 +12,14 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rocm_skinny import patch, unpatch
-from tests.support import DEVICE
+from rocm_skinny.calibration import calibrate
+from rocm_skinny.dispatch.rules import rule_tile
+from tests.support import DEVICE, amid_nans
 
 FAMILIES = "llama", "mistral", "qwen2", "qwen3"
-A_BLOCK = {"norm": 4, "norm+gate": 1, "residual": 2}
+A_BLOCK = {"norm+stacked": 1, "norm+halves+stacked": 1, "residual": 2}
+WITH_BIASES = {"norm": 3, "norm+halves+stacked": 1, "residual": 2}
+UNSTACKED = {"norm": 4, "norm+gate": 1, "residual": 2}
 # Enough logits for their errors to average out.
 IDS = torch.arange(3, 19, device=DEVICE)[None]
 
@@ -57,7 +61,8 @@ def test_the_logits_are_as_close_to_fp32_as_the_stock_models(family, launches):
     stock, exact = model(IDS).logits, copy.deepcopy(model).float()(IDS).logits
     assert patch(model).fused == ["model.layers.0", "model.layers.1"]
     assert_as_close_to_fp32(model(IDS).logits, stock, exact)
-    assert fusions(launches) == {label: 2 * count for label, count in A_BLOCK.items()}
+    block = WITH_BIASES if family == "qwen2" else A_BLOCK
+    assert fusions(launches) == {label: 2 * count for label, count in block.items()}
 
 
 def test_float16_fuses_all_but_the_norm(launches):
@@ -65,7 +70,7 @@ def test_float16_fuses_all_but_the_norm(launches):
     stock, exact = model(IDS).logits, copy.deepcopy(model).float()(IDS).logits
     patch(model)
     assert_as_close_to_fp32(model(IDS).logits, stock, exact)
-    assert fusions(launches) == {"gate": 1, "residual": 2}
+    assert fusions(launches) == {"stacked": 1, "halves+stacked": 1, "residual": 2}
 
 
 def test_packed_weights_fuse(launches):
@@ -74,7 +79,56 @@ def test_packed_weights_fuse(launches):
     patch(model, pack=True)
     assert_as_close_to_fp32(model(IDS).logits, stock, exact)
     assert {launch.problem.format for launch in launches} == {"packed12"}
+    assert fusions(launches) == UNSTACKED
+
+
+def test_weights_stay_where_they_are_and_are_read_anew_on_each_call(launches):
+    model = model_of("llama")
+    places = [parameter.data_ptr() for parameter in model.parameters()]
+    patch(model)
+    model(IDS)
+    assert places == [parameter.data_ptr() for parameter in model.parameters()]
+    attention = model.model.layers[0].self_attn
+    attention.k_proj.weight.mul_(-2)
+    attention.v_proj.weight = torch.nn.Parameter(attention.v_proj.weight.flip(0))
+    launches.clear()
+    ours = model(IDS).logits
     assert fusions(launches) == A_BLOCK
+    unpatch(model)
+    assert_as_close_to_fp32(ours, model(IDS).logits, model.float()(IDS).logits)
+
+
+def test_weights_that_lie_differently_are_not_stacked(launches):
+    model = model_of("llama")
+    block = model.model.layers[0]
+    for layer in block.self_attn.k_proj, block.mlp.up_proj:
+        layer.weight.data = amid_nans(layer.weight, gap=8)
+    stock, exact = model(IDS).logits, copy.deepcopy(model).float()(IDS).logits
+    patch(model)
+    assert_as_close_to_fp32(model(IDS).logits, stock, exact)
+    assert fusions(launches) == {"residual": 2}
+
+
+@pytest.mark.parametrize("loser", ["nothing", "norm", "stacked"])
+def test_a_stack_is_raced_by_patch_and_runs_apart_where_it_loses(
+    loser, clock, launches, monkeypatch
+):
+    def microseconds(launch, _):
+        return 9 if launch.problem.fuses(loser) else 5 - launch.problem.fusion.count("+") / 2
+
+    clock.ours = lambda launch, mode: microseconds(launch, mode) - bool(launch.problem.fusion)
+    monkeypatch.setattr(calibrate, "few_tiles", lambda p, base: [rule_tile(p, base.gpu)])
+    monkeypatch.setattr(calibrate, "steps_of", lambda _: [16])
+    monkeypatch.setattr(calibrate, "SKINNY_STEPS", [16])
+    model = model_of("llama")
+    stock, exact = model(IDS).logits, copy.deepcopy(model).float()(IDS).logits
+    patch(model)
+    launches.clear()
+    clock.timed.clear()
+    assert_as_close_to_fp32(model(IDS).logits, stock, exact)
+    assert not clock.timed
+    apart = {"norm": {"stacked": 1, "halves+stacked": 1, "residual": 2}, "stacked": {"residual": 2}}
+    assert fusions(launches) == apart.get(loser, A_BLOCK)
 
 
 @pytest.mark.parametrize("family", ["gemma", "granite", "olmo2"])

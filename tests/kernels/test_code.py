@@ -49,9 +49,10 @@ def test_packed12_compiles_to_the_right_code(options, triton_path):
     assert binaries_checked(f"--format packed12 --arch {options}", triton_path)
 
 
-def test_neighbours_compile_to_the_right_code():
+@pytest.mark.parametrize("fusion", ["norm+halves", "stacked"])
+def test_neighbours_compile_to_the_right_code(fusion):
     options = "--arch gfx1151 --tokens 1 16 --format dense"
-    assert binaries_checked(options, None, "norm+halves") == 2
+    assert binaries_checked(options, None, fusion) == 2
 
 
 def test_a_report_keeps_the_rows_of_other_formats(tmp_path):

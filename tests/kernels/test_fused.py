@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from rocm_skinny import Tile
 from rocm_skinny.kernels.fusion import Fusion
 from rocm_skinny.kernels.launcher import NormLaunch
+from rocm_skinny.kernels.packed import Stack
 from rocm_skinny.kernels.problem import Problem
 from tests.kernels.test_formats import random_weight
 from tests.kernels.test_packed12 import packed12, with_escapes
@@ -70,6 +71,19 @@ def test_over_a_step_a_tail_and_a_ragged_last_program(form, tokens, tile, label)
     x = amid_nans(randn(tokens, shape[1], dtype=dtype) * randn(tokens, 1, dtype=dtype), gap=8)
     fusion = fusion_of(label, x, shape[0])
     assert_right(run_tile(tile, x, weight, bias, fusion), x, weight, bias, fusion)
+
+
+@pytest.mark.parametrize(
+    ("label", "heights", "gap"),
+    [("norm", (7, 2, 12), 8), ("norm+halves", (11, 11), 0), ("", (2, 19), 3)],
+)
+@pytest.mark.parametrize(("tokens", "tile"), [case[1:] for case in CASES[:4]])
+def test_stacked_weights_whose_seams_cut_through_a_program(tokens, tile, label, heights, gap):
+    columns = tile.step(Problem(tokens, 1, 1), ARCH) + 64
+    stack = Stack(*(amid_nans(weight_of("dense", (rows, columns)), gap, 8) for rows in heights))
+    x = randn(tokens, columns)
+    fusion = fusion_of(label, x, len(stack))
+    assert_right(run_tile(tile, x, stack, None, fusion), x, torch.cat(stack.parts), None, fusion)
 
 
 @pytest.mark.parametrize("tile", [WAVE, MATRIX])

@@ -8,7 +8,7 @@ import torch
 
 from rocm_skinny.calibration.scratch import Scratch
 from rocm_skinny.dispatch.plan import expected_plan, shipped_tables
-from rocm_skinny.kernels.packed import pack_losslessly
+from rocm_skinny.kernels.packed import Stack, pack_losslessly
 from rocm_skinny.kernels.problem import DTYPES, Problem
 from rocm_skinny.kernels.variant import Variant
 from tests.kernels.test_formats import ROW_FORMATS, TILED_FORMATS
@@ -16,6 +16,7 @@ from tests.support import DEVICE, amid_nans
 
 FUSED_FORMATS = "dense", "packed12", "int4-g128-machete", "int4-g128-marlin", "fp8-f32"
 NEIGHBOURS = "norm", "norm+halves", "halves", "norm+gate", "residual"
+STACKS = "stacked", "norm+stacked", "halves+stacked", "norm+halves+stacked"
 
 
 @functools.cache
@@ -32,6 +33,10 @@ def binaries(gpu):
     problems += [
         Problem(tokens, 4096, 4096, has_bias=tokens == 4, format=form, fusion=label)
         for form, label, tokens in itertools.product(FUSED_FORMATS, NEIGHBOURS, (1, 4, 16))
+    ]
+    problems += [
+        Problem(tokens, 4096, 4096, fusion=label)
+        for label, tokens in itertools.product(STACKS, (1, 4, 16))
     ]
     cases += [(expected_plan(problem, gpu).tile, problem) for problem in problems]
     return {Variant.of(tile, p, gpu.arch): (tile, p) for tile, p in cases if tile}
@@ -56,9 +61,10 @@ def random_operands(tile, problem, arch, random):
     )
     scratch, dtype = Scratch(DEVICE), getattr(torch, problem.dtype)
 
-    def rows(count, offset):
+    def rows(count, offset, gap=None):
+        gap = unit * random.randrange(9) if gap is None else gap
         values = torch.randn(count, problem.in_features, device=DEVICE, dtype=dtype)
-        return amid_nans(values / problem.in_features**0.25, unit * random.randrange(9), offset)
+        return amid_nans(values / problem.in_features**0.25, gap, offset)
 
     x = rows(problem.tokens, unit * random.randrange(1, 8))
     if form:
@@ -68,5 +74,9 @@ def random_operands(tile, problem, arch, random):
     if problem.format == "packed12":
         weight[::3, -1], weight[1::5, 0] = 2.0**-50, 2.0**14
         weight = pack_losslessly(weight)
+    if problem.fuses("stacked"):
+        heights = [2 * random.randint(1, 150) for _ in range(random.choice([2, 3]))]
+        gap = unit * random.randrange(9)
+        weight = Stack(*(rows(height, unit * random.randrange(9), gap) for height in heights))
     bias = scratch.random(1, problem.out_features, dtype)[0] if problem.has_bias else None
     return x, weight, bias, scratch.fusion(problem)
