@@ -26,19 +26,20 @@ class FileError(ValueError):
 def read_json(path: Path, kind: type[_Type]) -> _Type:
     try:
         with path.open("rb") as file:
-            return parse_json(file.read(MAX_BYTES + 1), kind, path)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise FileError(path, error.strerror) from error
-
-
-def parse_json(data: bytes, kind: type[_Type], source: object) -> _Type:
-    if len(data) > MAX_BYTES:
-        raise FileError(source, f"larger than the limit of {MAX_BYTES >> 20} MiB")
+    check_size(data, path)
     try:
         value = json.loads(data)  # unlike msgspec, it takes byte-order marks and UTF-16
     except (ValueError, RecursionError) as error:
-        raise FileError(source, f"not valid JSON: {error}") from error
-    return convert(value, kind, source)
+        raise FileError(path, f"not valid JSON: {error}") from error
+    return convert(value, kind, path)
+
+
+def check_size(data: bytes, source: object) -> None:
+    if len(data) > MAX_BYTES:
+        raise FileError(source, f"larger than the limit of {MAX_BYTES >> 20} MiB")
 
 
 def convert(value: Any, kind: type[_Type], source: object) -> _Type:

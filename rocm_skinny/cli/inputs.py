@@ -12,9 +12,8 @@ from rocm_skinny.kernels.format import DENSE, PACKED12, format_of
 from rocm_skinny.kernels.problem import DTYPES, ELEMENT_BYTES, MAX_FEATURES, Problem
 from rocm_skinny.tuning.cases import DEFAULT_SETS, MODELS, SHAPE_SETS
 from rocm_skinny.tuning.checkpoint import read_workloads
-from rocm_skinny.tuning.workload import Shape, Workload, matmuls, model_workloads
+from rocm_skinny.tuning.workload import MAX_SHAPES, Shape, Workload, matmuls, model_workloads
 
-MAX_SHAPES = 256
 PADDING_HELP = "Bytes after each weight row. On gfx11, vLLM 0.36 adds 128 to some."
 _PRESETS = ", ".join(["all", *SHAPE_SETS, *MODELS])
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16"}

@@ -1,6 +1,7 @@
 """What the commands print. Names come from users and their files, and are shown only as text."""
 
 import contextlib
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NoReturn
 
@@ -38,6 +39,7 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
     for row in rows:
         table.add_row(*(_printable(str(cell)) for cell in row))
     if table.rows:
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         Console(markup=False, emoji=False, highlight=False, width=1000).print(f"\n{title}", table)
 
 

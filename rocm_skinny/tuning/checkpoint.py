@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 
-from rocm_skinny.files import MAX_BYTES, FileError, convert, parse_json, read_json
+from rocm_skinny.files import MAX_BYTES, FileError, check_size, read_json
 from rocm_skinny.tuning.config import read_head_dim, read_model
 from rocm_skinny.tuning.workload import Tensors, Workload, model_workloads
 
@@ -20,7 +21,7 @@ _OTHER_WEIGHTS = ".bin", ".pt", ".pth", ".ckpt", ".gguf"
 _UNQUANTISED = "BF16", "F16", "F32"
 
 
-class _Tensor(Struct):
+class _Tensor(Struct, gc=False):
     dtype: str
     shape: tuple[Annotated[int, Meta(ge=0, le=2**62)], ...]
 
@@ -138,10 +139,21 @@ def read_shapes(paths: list[Path]) -> Tensors:
             raise FileError(path, "a Git LFS pointer, not the weights; run `git lfs pull`")
         if not 0 < length == len(header):
             raise FileError(path, "not a safetensors file, or cut off within its header")
-        fields = parse_json(header, dict[str, Any], f"{path}: its header")
-        fields.pop("__metadata__", None)
-        tensors |= {name: convert(t, _Tensor, f"{path}: {name}") for name, t in fields.items()}
+        tensors |= _parse_header(header, path)
     return _unquantised(tensors)
+
+
+def _parse_header(header: bytes, path: Path) -> dict[str, _Tensor]:
+    """Tensor by tensor, so that an error names one."""
+    name, tensors, decode = "its header", {}, msgspec.json.Decoder(_Tensor).decode
+    check_size(header, f"{path}: {name}")
+    try:
+        for name, text in msgspec.json.decode(header, type=dict[str, msgspec.Raw]).items():
+            if name != "__metadata__":
+                tensors[name] = decode(text)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise FileError(f"{path}: {name}", error) from error
+    return tensors
 
 
 def _unquantised(tensors: dict[str, Any]) -> Tensors:

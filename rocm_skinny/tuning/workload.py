@@ -1,5 +1,6 @@
 """The matmuls of one decode step, from the names and shapes of a checkpoint's tensors."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -24,6 +25,7 @@ _TOKEN_EMBEDDING = "embed_tokens", "wte", "word_embeddings"
 _SKIPPED = re.compile(r"embed|\bwpe\b|\bexperts\b|vision|visual|audio|projector|\bmtp\b")
 # vLLM rounds a vocabulary up to this.
 _VOCABULARY_STEP = 64
+MAX_SHAPES = 256
 
 
 class Matmul(NamedTuple):
@@ -65,9 +67,9 @@ def model_workloads(
 ) -> list[Workload]:
     """The layers as vLLM fuses and shards them and, on one GPU, as transformers keeps them.
 
-    Raises ValueError if there are none, or if one cannot be shared out among the ranks.
+    Raises ValueError if there are none or too many, or if one cannot be shared out among the ranks.
     """
-    layers, heads = _linear_layers(tensors)
+    layers, heads = _linear_layers(tensors, MAX_SHAPES)
     if not layers:
         raise ValueError("it has no unquantised linear layers")
     fused: dict[str, Matmul] = {}
@@ -96,9 +98,11 @@ def linear_weights(tensors: Tensors) -> set[str]:
     return {f"{path}.weight".removeprefix(".") for path in [*layers, *head] if layers}
 
 
-def _linear_layers(tensors: Tensors) -> tuple[dict[str, Matmul], dict[str, Matmul]]:
+def _linear_layers(
+    tensors: Tensors, most_shapes: float = math.inf
+) -> tuple[dict[str, Matmul], dict[str, Matmul]]:
     """The blocks' layers by path, and the head, which a tied model stores as its embedding."""
-    layers, head = {}, dict[str, Matmul]()
+    layers, head, shapes = {}, dict[str, Matmul](), set[Matmul]()
     for name, shape in tensors.items():
         path, _, kind = name.rpartition(".")
         if kind != "weight" or len(shape) != 2 or 0 in shape:
@@ -110,6 +114,9 @@ def _linear_layers(tensors: Tensors) -> tuple[dict[str, Matmul], dict[str, Matmu
             head = {path: matmul}
         elif own not in _TOKEN_EMBEDDING and not _SKIPPED.search(path):
             layers[path] = matmul
+            shapes.add(matmul)
+            if len(shapes) > most_shapes:
+                raise ValueError(f"its layers have more shapes than the limit of {most_shapes}")
     return layers, head
 
 

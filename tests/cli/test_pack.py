@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from rocm_skinny.kernels.packed import PackedWeight
 from tests.integrations.checkpoints import tiny_model
-from tests.support import invoke
+from tests.support import invoke, python
 
 
 @pytest.fixture
@@ -38,6 +38,12 @@ def test_it_says_why_layers_stay_dense(tmp_path):
     assert "stay dense: only bfloat16 packs" in output
     assert output.count(r"[b]\x1b[2J:cat: 4x64") == 2  # as text, in the table and below it
     assert re.search(r"all +1 .*100.0%.* 1.00x +1.00x", output)
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    save_file({"schicht.größe.weight": torch.ones(4, 64).half()}, tmp_path / "m.safetensors")
+    done = python("-m", "rocm_skinny", "pack", tmp_path, PYTHONIOENCODING="ascii")
+    assert r"gr\xf6\xdfe 4x64" in done.stdout
 
 
 def test_a_lone_weight_and_what_is_left_out(tmp_path):

@@ -161,6 +161,13 @@ def test_a_broken_file_is_named_with_its_cause(name, content, message, tmp_path)
     assert message in str(error.value)
 
 
+def test_a_header_with_too_many_shapes_is_refused(tmp_path):
+    tensors = {f"{rows}.fc.weight": torch.empty(rows, 1) for rows in range(1, 258)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(FileError, match="more shapes than the limit of 256"):
+        calls(tmp_path)
+
+
 def test_an_oversized_header_and_a_pickle_are_refused(tmp_path):
     with (tmp_path / "model.safetensors").open("wb") as file:
         file.write((1 << 33).to_bytes(8, "little") + b"{")
