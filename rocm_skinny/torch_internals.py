@@ -1,5 +1,6 @@
 """Every private torch name in use. Where a public spelling exists, it costs microseconds a call."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
 no_torch_function = torch._C._disabled_torch_function_impl
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 jit_tracing = torch._C._is_tracing
 # The attribute by which an instance of a tensor subclass passes for an nn.Parameter.
 PARAMETER_MARK = "_is_param"
@@ -58,6 +60,32 @@ def operators_intercepted() -> bool:
 def only_default_device_mode() -> bool:
     """Whether the function modes are just torch.set_default_device, which no matmul heeds."""
     return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+
+
+def spare_the_dispatcher(operator: Any, run: Callable[..., Any]) -> None:
+    """Have the overload call `run` itself, where torch would do nothing else on the way."""
+    dispatch = operator._op
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        watched = torch.is_grad_enabled() or function_modes_active() or operators_intercepted()
+        if watched or kwargs or type(args[0]) is not torch.Tensor:
+            return dispatch(*args, **kwargs)
+        return run(*args)
+
+    operator._op = call
+
+
+def allocator(near: torch.Tensor, shape: tuple[int, ...]) -> Callable[..., torch.Tensor]:
+    """`new_empty` for tensors like `near`, in half the time. No mode sees the call."""
+    dtype, index, on_gpu = near.dtype, near.device.index, near.is_cuda
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+    def allocate(like: torch.Tensor) -> torch.Tensor:
+        if on_gpu and current_device() == index:
+            return _empty_on_current_gpu(shape, strides, dtype)
+        return like.new_empty(shape)
+
+    return allocate
 
 
 def constant_when_compiled(function: _Function) -> _Function:

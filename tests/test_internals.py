@@ -12,6 +12,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as hooks
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from rocm_skinny import torch_internals as internals
@@ -243,3 +244,28 @@ def test_the_current_device_and_stream():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert internals.current_device() == DEVICE.index
         assert internals.current_stream(DEVICE.index) == stream.cuda_stream
+
+
+def test_an_op_is_spared_the_dispatcher_unless_something_watches():
+    with torch.library._scoped_library("spared", "DEF") as library:
+        library.define("way(Tensor x) -> str")
+        library.impl("way", lambda x: "dispatched", "CompositeExplicitAutograd")
+        way, x = torch.ops.spared.way.default, torch.ones(1)
+        internals.spare_the_dispatcher(way, lambda x: "direct")
+        assert way(x) == "dispatched"
+        with torch.no_grad():
+            assert way(x) == "direct"
+            assert way(x=x) == way(nn.Parameter(x)) == "dispatched"
+            for kind, hook in (TorchFunctionMode, "function"), (TorchDispatchMode, "dispatch"):
+                with type("Watcher", (kind,), {f"__torch_{hook}__": lambda *_, **__: "seen"})():
+                    assert way(x) == "seen"
+
+
+@pytest.mark.parametrize("shape", [(5,), (1, 5), (2, 1, 3)])
+@pytest.mark.parametrize("inference", [False, True])
+def test_the_allocator_makes_what_new_empty_does(shape, inference):
+    x = torch.ones(1, dtype=torch.float16, device=DEVICE)
+    allocate = internals.allocator(x, shape)
+    with torch.inference_mode(inference):
+        made = allocate(x), x.new_empty(shape)
+    assert len({(t.shape, t.stride(), t.dtype, t.device, t.is_inference()) for t in made}) == 1

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
+from rocm_skinny.torch_internals import spare_the_dispatcher
+
 _library = torch.library.Library("rocm_skinny", "FRAGMENT")
 
 
 def define_opaque(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
     """A compiler keeps the op whole, and learns its result's shape from `fake`."""
     name = _library.define(schema)
+    spare_the_dispatcher(getattr(torch.ops.rocm_skinny, name).default, run)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"rocm_skinny::{name}", fake, lib=_library)
 

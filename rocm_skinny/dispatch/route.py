@@ -20,6 +20,7 @@ from rocm_skinny.kernels.problem import (
 )
 from rocm_skinny.kernels.tile import Tile
 from rocm_skinny.torch_internals import (
+    allocator,
     any_autocast,
     function_modes_active,
     jit_tracing,
@@ -32,8 +33,8 @@ PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 KERNEL_DTYPES = frozenset(getattr(torch, name) for name in DTYPES)
 _MAX_ROUTES = 8192
 _GRADIENT = "a gradient is needed; use torch.no_grad() or torch.inference_mode()"
-# The launch and the output's shape, or nothing for the stock path.
-_Route = tuple[Launch, tuple[int, ...]] | tuple[()]
+# The launch and what makes its output, or nothing for the stock path.
+_Route = tuple[Launch, Callable[[Tensor], Tensor]] | tuple[()]
 
 
 class Undecided(Exception):
@@ -127,8 +128,8 @@ class Router:
             return None
         if not (route := route or self._add_route(key, x, weight, bias)):
             return None
-        launch, out_shape = route
-        out = x.new_empty(out_shape)
+        launch, allocate = route
+        out = allocate(x)
         launch(x, weight, bias, out)
         return out
 
@@ -155,7 +156,7 @@ class Router:
         route = self._routes.get(key)
         if route == () or not (route := route or self._add_route(key, x, weight, bias, fusion)):
             return None
-        out = x.new_empty(route[1])
+        out = route[1](x)
         route[0](x, weight, bias, out, fusion)
         return out
 
@@ -171,7 +172,7 @@ class Router:
         try:
             if tile := self._choose(x, weight, bias, fusion):
                 launch = Launch(tile, *describe(x, weight, bias, fusion), x.device)
-                route = launch, (*x.shape[:-1], launch.problem.outputs)
+                route = launch, allocator(x, (*x.shape[:-1], launch.problem.outputs))
         except Undecided:
             return ()
         except BuildError as error:

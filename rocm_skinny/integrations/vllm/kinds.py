@@ -87,7 +87,7 @@ class Kind:
     def _rival(self, layer: Any, name: str, stock: Call, ours: Ours) -> Rival:
         def through_an_op(router: Router, x: Tensor, weight: Any, bias: Tensor | None) -> Any:
             """Compiled code reaches a kernel through a custom op, whose host time has to count."""
-            torch.ops.rocm_skinny.vllm_toll(x, x, bias, "")
+            torch.ops.rocm_skinny.vllm_toll.default(x, x, bias, "")
             return ours(router, x, weight, bias)
 
         if isinstance(layer, internals.LinearBase):  # the head is neither compiled nor captured
@@ -140,7 +140,7 @@ def try_kernel(router: Router, x: Tensor, weight: Tensor, bias: Tensor | None) -
 
 
 def _nothing(*_: Any) -> None:
-    """Only the way here, through torch's dispatcher, is to be timed."""
+    """Only the way here is to be timed."""
 
 
 define_opaque(

@@ -67,7 +67,7 @@ def test_compiled_without_graphs_the_custom_op_counts_too(vllm_config, restart, 
         torch.ops.rocm_skinny, "vllm_toll", side_effect=torch.ops.rocm_skinny.vllm_toll
     ) as toll:
         finish_loading(projection())
-    assert toll.called
+    assert toll.default.called
     assert all(entry.rival.endswith(", compiled") for entry in restart().entries())
 
 
