@@ -10,7 +10,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 
 from code_check.report import REPORTS, Row, is_reported, row_of, write_report
 from code_check.requirements import broken, left_to_the_race, requirements
-from code_check.untiled import check_norm, check_unpack
+from code_check.untiled import check_norm, check_rotary, check_unpack
 from code_check.variants import FORMATS, FUSIONS, UNFUSED, variants_of
 
 from rocm_skinny.arch import ARCHITECTURES, Gpu, triton_release
@@ -32,6 +32,8 @@ def check_untiled(name: str, args: argparse.Namespace) -> int:
     faults = {}
     if any("norm" in fusion for fusion in args.fusion):
         faults["the norm's kernel"] = check_norm(name)
+        if ARCHITECTURES[name].dependent_launch:
+            faults["the rotary kernel"] = check_rotary(name)
     if PACKED12 in args.format and UNFUSED in args.fusion:
         faults["the unpacking kernel"] = check_unpack(name)
     failed = [kernel for kernel in faults if faults[kernel]]
@@ -90,7 +92,7 @@ def arguments() -> argparse.Namespace:
             "norm+stacked",
         ],
         default=[UNFUSED, *FUSIONS],
-        help="the neighbours. A norm also stands for its own kernel",
+        help="the neighbours. A norm also stands for its own kernel and the rotary one",
     )
     parser.add_argument(
         "--all",

@@ -27,7 +27,9 @@ PREFILL_TOKENS = 2048
 # Random weights accept no draft, so each token costs one whole step.
 DRAFTED_TOKENS = 4
 WARM_STEPS, TIMED_STEPS = 8, 64
-MATMUL = re.compile("^skinny_|nvjet|gemm|gemv|splitK|wvSplitK|^Cijk_|machete|[mM]arlin|Gemm")
+MATMUL = re.compile(
+    "^skinny_(?!rotary)|nvjet|gemm|gemv|splitK|wvSplitK|^Cijk_|machete|[mM]arlin|Gemm"
+)
 # Tells the workers to list each kernel's time.
 BY_KERNEL = "COMPARE_VLLM_BY_KERNEL"
 OFFLINE = {

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from rocm_skinny.dispatch.proof import proven
 from rocm_skinny.kernels.launcher import has_dependent_launch
-from rocm_skinny.kernels.rotary import skinny_rotary
+from rocm_skinny.kernels.rotary import skinny_rotary, waves_for
 from rocm_skinny.torch_internals import tree_map_only
 
 MOST_HEAD_SIZE = 512
-_LANES = 32
 # Its fields, as the arguments of a torch op.
 ROTATION_SCHEMA = (
     "int query_heads, int key_heads, int head_size, Tensor cos, Tensor sin, Tensor? positions, "
@@ -52,7 +51,7 @@ def rotate(qkv: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
     tensors = qkv.contiguous(), *results, cos, sin, *vectors
     scalars = float(eps), qkv.shape[1], *sizes, *cos.shape, *cos.stride(), *sin.stride()
     block = triton.next_power_of_2(rotation.head_size)
-    options = {"num_warps": max(1, block // _LANES)} | ({"launch_pdl": True} if dependent else {})
+    options = {"num_warps": waves_for(block)} | ({"launch_pdl": True} if dependent else {})
     grid = rotation.query_heads + rotation.key_heads, len(qkv)
     with torch.cuda.device_of(qkv):
         skinny_rotary[grid](*tensors, *scalars, block, dependent, **options)

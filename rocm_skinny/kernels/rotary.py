@@ -10,7 +10,11 @@ from rocm_skinny.kernels.overlap import prefetch_elements, wait
 
 _SIZES = "qkv_stride", "query_heads", "key_heads", "head_size", "table_rows", "table_columns"
 _STRIDES = "cos_row_stride", "cos_stride", "sin_row_stride", "sin_stride"
-_TENSORS = "qkv", "query", "key", "cos", "sin", "positions", "query_norm", "key_norm"
+TENSORS = "qkv", "query", "key", "cos", "sin", "positions", "query_norm", "key_norm"
+
+
+def waves_for(block: int) -> int:
+    return max(1, block // 32)
 
 
 @triton.jit
@@ -23,7 +27,7 @@ def _table_row(positions: tl.tensor, token: tl.tensor, table_rows: tl.tensor) ->
 
 
 # Hints would gain nothing at this size, and cost a binary for each layout.
-@triton.jit(do_not_specialize=[*_SIZES, *_STRIDES], do_not_specialize_on_alignment=_TENSORS)
+@triton.jit(do_not_specialize=[*_SIZES, *_STRIDES], do_not_specialize_on_alignment=TENSORS)
 def skinny_rotary(
     qkv: tl.tensor,
     query: tl.tensor,

@@ -70,6 +70,13 @@ def norm_requirements(code: Code, arch: Architecture) -> Iterator[tuple[str, boo
         yield _waits_before_loading(code)
 
 
+def rotary_requirements(code: Code) -> Iterator[tuple[str, bool]]:
+    yield "no spills", code.spilled_bytes == 0
+    early, position = _before("ACQBULK", code.instructions), r"LDG\S*STRONG"
+    yield "only a position loaded before the wait", _count("LDG", early) == _count(position, early)
+    yield "the position loaded again", _count(position, code.instructions[len(early) :]) > 0
+
+
 def unpack_requirements(code: Code, lanes: int) -> Iterator[tuple[str, bool]]:
     yield "no spills", code.spilled_bytes == 0
     yield "no shared memory", code.shared_bytes == 0

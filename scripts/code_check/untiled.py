@@ -1,4 +1,4 @@
-"""Check the two kernels that have no tile, and that Triton's own launcher builds."""
+"""Check the kernels that have no tile, and that Triton's own launcher builds."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,12 +8,12 @@ import triton
 from triton.compiler import ASTSource
 
 from rocm_skinny.arch import ARCHITECTURES
-from rocm_skinny.kernels import norm, unpack
+from rocm_skinny.kernels import norm, rotary, unpack
 from rocm_skinny.kernels.build import target_of
 from rocm_skinny.kernels.code import Code, code_of
 from rocm_skinny.kernels.problem import VECTOR_BYTES
 
-from .requirements import broken, norm_requirements, unpack_requirements
+from .requirements import broken, norm_requirements, rotary_requirements, unpack_requirements
 
 # A usual hidden size, and the longest row.
 NORM_COLUMNS = 2560, norm.MOST_COLUMNS
@@ -38,6 +38,14 @@ def check_norm(arch_name: str) -> list[str]:
         aligned = [*tensors, "columns"]
         codes += _launched_codes(norm.skinny_norm, arch_name, types, aligned, **settings)
     return broken(outcome for code in codes for outcome in norm_requirements(code, arch))
+
+
+def check_rotary(arch_name: str) -> list[str]:
+    """The requirements that the rotary kernel breaks, with positions and norms."""
+    types = dict.fromkeys(rotary.TENSORS, "*bf16") | {"positions": "*i64", "eps": "fp32"}
+    settings = {"BLOCK": 128, "DEPENDENT": True, "num_warps": rotary.waves_for(128)}
+    codes = _launched_codes(rotary.skinny_rotary, arch_name, types, [], **settings)
+    return broken(outcome for code in codes for outcome in rotary_requirements(code))
 
 
 def _launched_codes(

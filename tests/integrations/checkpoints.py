@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Qwen2Config
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from rocm_skinny.cli.demo import GPU_MODEL
 
 
-def tiny_config(**differences):
-    return Qwen2Config(
+def tiny_config(family="qwen2", **differences):
+    return AutoConfig.for_model(
+        family,
         vocab_size=512,
         hidden_size=256,
         num_hidden_layers=2,
@@ -19,9 +20,9 @@ def tiny_config(**differences):
     )
 
 
-def tiny_model():
+def tiny_model(family="qwen2"):
     """Tied, so that it repeats its last token: no near-tie can part two greedy runs."""
-    config = tiny_config(intermediate_size=384, tie_word_embeddings=True)
+    config = tiny_config(family, intermediate_size=384, tie_word_embeddings=True)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     with torch.no_grad():

@@ -55,6 +55,10 @@ def test_neighbours_compile_to_the_right_code(fusion):
     assert binaries_checked(options, None, fusion) == 2
 
 
+def test_the_untiled_kernels_load_nothing_stale(triton_path):
+    assert binaries_checked("--arch sm90 --tokens 1 --format dense", triton_path, "norm") == 1
+
+
 def test_a_report_keeps_the_rows_of_other_formats(tmp_path):
     report, old = tmp_path / "report.csv", [{"format": f, "registers": 1} for f in FORMATS[:3]]
     write_report(report, old, FORMATS)

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 
 from rocm_skinny import linear
+from rocm_skinny.dispatch.rotating import rotate
+from tests.kernels.test_rotary import assert_rotated, rotation_operands
 from tests.support import ARCH, assert_right, kernels_run, randn
 
 pytestmark = pytest.mark.gpu
@@ -137,3 +139,22 @@ def test_a_matmul_behind_the_norms_kernel_waits_for_both_before_it(late, launche
             assert torch.equal(out, step())
     assert names.count("skinny_norm") == 40
     assert len(launches) == 22
+
+
+@pytest.mark.parametrize("late", ["qkv", "positions", "cos", "key_norm"])
+def test_the_rotation_reads_what_the_previous_kernel_writes(late):
+    if not ARCH.dependent_launch:
+        pytest.skip("this GPU has no dependent launch")
+    qkv, rotation = rotation_operands(4, 128)
+    rotation = rotation._replace(cos=rotation.cos.contiguous())
+    target = qkv if late == "qkv" else getattr(rotation, late)
+    source, graph = target.clone(), torch.cuda.CUDAGraph()
+    for context in contextlib.nullcontext(), torch.cuda.graph(graph):
+        with context:
+            slow_copy[(1,)](source, target, source.numel(), 8192)
+            results = rotate(qkv, rotation)
+    for _ in range(20):
+        source.copy_(source.roll(1, 0))
+        graph.replay()
+        assert torch.equal(source.nan_to_num(), target.nan_to_num())
+        assert_rotated(results, qkv, rotation)

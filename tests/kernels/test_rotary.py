@@ -9,7 +9,7 @@ from rocm_skinny.dispatch.rotating import Rotation, can_rotate, exactly_rotated,
 from tests.support import DEVICE, amid_nans, randn, same_bits
 
 
-def operands(tokens, size, dtype=torch.bfloat16, looks_up=True, normed=True):
+def rotation_operands(tokens, size, dtype=torch.bfloat16, looks_up=True, normed=True):
     """Three query heads, two of keys, and values that must not be read."""
     qkv = randn(tokens, 7 * size, dtype=dtype) * 5
     qkv[:, 5 * size :] = torch.nan
@@ -33,12 +33,12 @@ def assert_rotated(results, qkv, rotation):
 @pytest.mark.parametrize("looks_up", [False, True])
 @pytest.mark.parametrize(("tokens", "size"), [(1, 128), (3, 80), (2, 2)])
 def test_each_form(tokens, size, looks_up, normed, dtype):
-    qkv, rotation = operands(tokens, size, dtype, looks_up, normed)
+    qkv, rotation = rotation_operands(tokens, size, dtype, looks_up, normed)
     assert_rotated(rotate(qkv, rotation), qkv, rotation)
 
 
 def test_the_reference_is_what_transformers_computes():
-    qkv, rotation = operands(4, 16, torch.float64, looks_up=False, normed=False)
+    qkv, rotation = rotation_operands(4, 16, torch.float64, looks_up=False, normed=False)
     query, key, _ = qkv.view(4, 7, 16).split([3, 2, 2], 1)
     expected = apply_rotary_pos_emb(query, key, rotation.cos, rotation.sin)
     torch.testing.assert_close(exactly_rotated(qkv, rotation), expected)
@@ -46,7 +46,7 @@ def test_the_reference_is_what_transformers_computes():
 
 @pytest.mark.parametrize("position", [-1, 40, 2**40])
 def test_a_position_that_the_tables_lack_spoils_only_its_token(position):
-    qkv, rotation = operands(2, 32)
+    qkv, rotation = rotation_operands(2, 32)
     clean = rotate(qkv, rotation)
     rotation.positions[1] = position
     for out, before in zip(rotate(qkv, rotation), clean, strict=True):
@@ -55,7 +55,7 @@ def test_a_position_that_the_tables_lack_spoils_only_its_token(position):
 
 
 def test_too_few_positions_are_refused():
-    qkv, rotation = operands(3, 32)
+    qkv, rotation = rotation_operands(3, 32)
     with pytest.raises(ValueError, match="3 tokens have only 2 positions"):
         rotate(qkv, rotation._replace(positions=rotation.positions[:2]))
 

@@ -35,7 +35,7 @@ class Probe:
     """Mixed into each of vLLM's workers."""
 
     def start_counting(self):
-        from rocm_skinny.integrations.vllm import op, quantised_op
+        from rocm_skinny.integrations.vllm import op, quantised_op, rotary_op
         from rocm_skinny.kernels import launcher
         from tests.support import kernels_run
 
@@ -48,6 +48,7 @@ class Probe:
         self.fallbacks = enter(mock.patch.object(op, "_stock", side_effect=op._stock))
         enter(mock.patch.object(quantised_op, "_stock", side_effect=quantised_op._stock))
         self.quantised_fallbacks = quantised_op._stock
+        self.rotations = enter(mock.patch.object(rotary_op, "rotate", side_effect=rotary_op.rotate))
         self.kernels = enter(kernels_run()) if ON_GPU else None
 
     def stop_counting(self):
@@ -55,6 +56,7 @@ class Probe:
         return {
             "from_python": self.calls.call_count,
             "kernels": len(self.kernels) if ON_GPU else self.calls.call_count,
+            "names": Counter(self.kernels or ["skinny_rotary"] * self.rotations.call_count),
             "fused": Counter(call.args[0].problem.fusion for call in self.calls.call_args_list),
             "fallbacks": self.fallbacks.call_count + self.quantised_fallbacks.call_count,
             "builds": self.builds.call_count,
@@ -86,6 +88,12 @@ def decode(llm, batch, lora):
     }
 
 
+def rotate_as_on_a_gpu():
+    from rocm_skinny.integrations.vllm import op, rotary_op
+
+    rotary_op.prepare = lambda layer: op.rotated_heads.add((layer.params_dtype, layer.head_size))
+
+
 def main(result, model, options, *actions):
     from vllm import LLM
     from vllm.lora.request import LoRARequest
@@ -104,6 +112,7 @@ def main(result, model, options, *actions):
         defaults["kernel_config"] = {"enable_jit_warmup": False}
         defaults["compilation_config"] = {"custom_ops": ["none"]}
         defaults["distributed_executor_backend"] = "uni"
+        rotate_as_on_a_gpu()
     llm = LLM(model, **defaults | json.loads(options))
     records = {"start": [decode(llm, batch, None) for batch in BATCHES]}
     for action in actions:

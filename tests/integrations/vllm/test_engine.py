@@ -17,7 +17,7 @@ from tests.support import python
 
 pytestmark = pytest.mark.engine
 # Each of two blocks has four matmuls. The prefill's own take the stock path, but not its head.
-STEPS, BLOCK_MATMULS = 4, 8
+STEPS, BLOCKS, BLOCK_MATMULS = 4, 2, 8
 KERNELS = (STEPS - 1) * BLOCK_MATMULS + STEPS
 EAGER = {"enforce_eager": True}
 NOT_INSTALLED = {"VLLM_PLUGINS": ""}
@@ -54,6 +54,13 @@ def assert_agree(ours, stock):
         torch.testing.assert_close(*logprobs, rtol=0, atol=0.1)
 
 
+def logprobs_of(model, record):
+    """What a transformers model gives for the record's one sequence."""
+    (tokens,) = record["tokens"]
+    logits = model(torch.tensor([[*range(17), *tokens[:-1]]])).logits[0, 16:]
+    return logits.float().log_softmax(-1).topk(5).values.flip(-1)
+
+
 def assert_no_extra_memory(ours, stock):
     assert counts(ours, "allocated")[0] - counts(stock, "allocated")[0] < 2**20
 
@@ -76,6 +83,7 @@ def test_installing_is_not_hidden_by_a_stock_compile_cache(engine):
     assert min(counts(ours["start"])) >= KERNELS
     assert not any(counts(ours["start"], "builds"))
     assert not any(counts(ours["start"], "fallbacks"))  # prefill runs vLLM's own graph
+    assert counts(ours["start"], "names")[0]["skinny_rotary"] == (STEPS - 1) * BLOCKS
     if not torch.cuda.is_available():
         fused = counts(ours["start"], "fused")[0]
         assert [fused[label] for label in ("norm", "norm+halves", "residual")] == [6, 6, 12]
@@ -92,6 +100,19 @@ def test_a_compile_cache_of_ours_serves_only_us(engine, without):
     assert_agree(second["start"], first["start"])
     assert counts(second["start"])[0] == (0 if without else counts(first["start"])[0])
     assert counts(first["start"])[0] >= KERNELS
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_familys_block_is_five_kernels_and_as_close_to_fp32(family, engine, tmp_path):
+    model = tiny_model(family)
+    model.save_pretrained(tmp_path / family)
+    (record, *_) = engine({}, folder=family)[0]["start"]
+    names = record["ranks"][0]["names"]
+    assert names.pop("skinny_rotary") == (STEPS - 1) * BLOCKS
+    assert sum(names.values()) == KERNELS
+    stock, exact = logprobs_of(model, record), logprobs_of(model.float(), record)
+    assert (torch.tensor(record["logprobs"]) - exact).norm() <= 1.5 * (stock - exact).norm()
 
 
 @pytest.mark.gpu
@@ -158,9 +179,7 @@ def test_a_quantised_checkpoint_decodes_as_its_dequantised_weights_do(scheme, en
     for some in records.values():
         assert min(counts(some)) >= KERNELS
         assert not any(counts(some, "fallbacks") + counts(some, "builds"))
-        (tokens,), ours = some[0]["tokens"], torch.tensor(some[0]["logprobs"])
-        logits = model(torch.tensor([[*range(17), *tokens[:-1]]])).logits[0, 16:]
-        expected = logits.log_softmax(-1).topk(5).values.flip(-1)
+        ours, expected = torch.tensor(some[0]["logprobs"]), logprobs_of(model, some[0])
         # The prefill is stock, and there FP8 rounds the activations.
         torch.testing.assert_close(ours, expected, rtol=0, atol=0.4 if "fp8" in scheme else 0.1)
 
