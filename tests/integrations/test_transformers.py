@@ -42,7 +42,7 @@ def test_generate_and_save(tmp_path, launches):
     stock = model.generate(PROMPT, do_sample=False, max_new_tokens=4)
     report = patch(model)
     assert torch.equal(model.generate(PROMPT, do_sample=False, max_new_tokens=4), stock)
-    assert len(launches) == 4 * len(report.taken)
+    assert len(launches) == 4 * (len(report.taken) - len(report.fused))  # gate and up share one
     model.save_pretrained(tmp_path)
     unpatch(model)
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
