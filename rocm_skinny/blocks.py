@@ -104,7 +104,7 @@ def _projections(block: Any) -> list[tuple[Any, str]]:
 
 def _stack(layers: dict[str, Any], names: tuple[str, ...]) -> Stack | None:
     weights = [layers[name].weight for name in names]
-    plain = all(type(weight) in PLAIN_TENSORS for weight in weights)
+    plain = all(type(weight) in PLAIN_TENSORS and weight.dim() == 2 for weight in weights)
     return Stack(*weights) if plain and all(layers[name].bias is None for name in names) else None
 
 

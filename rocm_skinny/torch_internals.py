@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.nn.modules import module as module_hooks
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
@@ -68,7 +68,7 @@ def spare_the_dispatcher(operator: Any, run: Callable[..., Any]) -> None:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         watched = torch.is_grad_enabled() or function_modes_active() or operators_intercepted()
-        if watched or kwargs or type(args[0]) is not torch.Tensor:
+        if watched or profiler._is_profiler_enabled or kwargs or type(args[0]) is not torch.Tensor:
             return dispatch(*args, **kwargs)
         return run(*args)
 

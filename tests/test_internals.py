@@ -256,6 +256,8 @@ def test_an_op_is_spared_the_dispatcher_unless_something_watches():
         with torch.no_grad():
             assert way(x) == "direct"
             assert way(x=x) == way(nn.Parameter(x)) == "dispatched"
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+                assert way(x) == "dispatched"
             for kind, hook in (TorchFunctionMode, "function"), (TorchDispatchMode, "dispatch"):
                 with type("Watcher", (kind,), {f"__torch_{hook}__": lambda *_, **__: "seen"})():
                     assert way(x) == "seen"

@@ -1,7 +1,6 @@
 """What the commands print. Names come from users and their files, and are shown only as text."""
 
 import contextlib
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NoReturn
 
@@ -35,12 +34,16 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
     from rich.console import Console
     from rich.table import Table
 
-    table = Table(*columns, box=None, pad_edge=False)
+    console = Console(markup=False, emoji=False, highlight=False, width=1000)
+    table, encoding = Table(*columns, box=None, pad_edge=False), console.encoding
+
+    def shown(text: object) -> str:
+        return _printable(str(text)).encode(encoding, "backslashreplace").decode(encoding)
+
     for row in rows:
-        table.add_row(*(_printable(str(cell)) for cell in row))
+        table.add_row(*map(shown, row))
     if table.rows:
-        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-        Console(markup=False, emoji=False, highlight=False, width=1000).print(f"\n{title}", table)
+        console.print(f"\n{shown(title)}", table)
 
 
 def print_libraries(speedups: dict[str, Spread], active: str) -> None:

@@ -45,9 +45,12 @@ def needs_torch(
     x: Tensor, weight: Weight, bias: Tensor | None, fusion: Fusion | None = None
 ) -> str | None:
     """Why this call needs more of torch than a matmul, if it does. torch.compile can trace this."""
+    if isinstance(weight, Stack):
+        for part in weight.parts[1:]:
+            if reason := needs_torch(x, part, None):
+                return reason
+        weight = weight.parts[0]
     plain, stored = PLAIN_TENSORS, weight.scales if isinstance(weight, PackedWeight) else weight
-    if isinstance(stored, Stack):  # which is made only of plain tensors, with gradients off
-        stored = stored.parts[0]
     if not (type(x) in plain and type(stored) in plain and (bias is None or type(bias) in plain)):
         return "an operand is not a plain tensor"
     if torch.is_grad_enabled() and (

@@ -69,7 +69,7 @@ def model_workloads(
 
     Raises ValueError if there are none or too many, or if one cannot be shared out among the ranks.
     """
-    layers, heads = _linear_layers(tensors, MAX_SHAPES)
+    layers, heads = _linear_layers(tensors, 3 * MAX_SHAPES)  # up to three become one
     if not layers:
         raise ValueError("it has no unquantised linear layers")
     fused: dict[str, Matmul] = {}
@@ -116,7 +116,7 @@ def _linear_layers(
             layers[path] = matmul
             shapes.add(matmul)
             if len(shapes) > most_shapes:
-                raise ValueError(f"its layers have more shapes than the limit of {most_shapes}")
+                raise ValueError(f"its layers have more shapes than the limit of {MAX_SHAPES}")
     return layers, head
 
 

@@ -14,7 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rocm_skinny import patch, unpatch
 from rocm_skinny.calibration import calibrate
 from rocm_skinny.dispatch.rules import rule_tile
-from tests.support import DEVICE, amid_nans
+from rocm_skinny.kernels.fusion import Fusion
+from tests.support import DEVICE, amid_nans, randn
 
 FAMILIES = "llama", "mistral", "qwen2", "qwen3"
 A_BLOCK = {"norm+stacked": 1, "norm+halves+stacked": 1, "residual": 2}
@@ -96,6 +97,27 @@ def test_weights_stay_where_they_are_and_are_read_anew_on_each_call(launches):
     assert fusions(launches) == A_BLOCK
     unpatch(model)
     assert_as_close_to_fp32(ours, model(IDS).logits, model.float()(IDS).logits)
+
+
+def test_weights_that_a_sharding_library_has_emptied_are_patched(launches):
+    model = model_of("llama")
+    values = [parameter.data for parameter in model.parameters()]
+    for parameter in model.parameters():
+        parameter.data = parameter.new_empty(0)
+    assert patch(model).fused
+    for parameter, value in zip(model.parameters(), values, strict=True):
+        parameter.data = value
+    model(IDS)
+    assert fusions(launches) == A_BLOCK
+
+
+@pytest.mark.filterwarnings("ignore:.*autograd kernel was not registered")
+def test_a_stack_traced_without_gradients_gives_one_to_any_part():
+    x, parts = randn(2, 64), list(randn(3, 16, 64))
+    with torch.enable_grad():
+        parts[2].requires_grad_()
+        torch.ops.rocm_skinny.stacked_linear(x, parts, *Fusion()).sum().backward()
+    torch.testing.assert_close(parts[2].grad, x.sum(0).expand(16, 64))
 
 
 def test_weights_that_lie_differently_are_not_stacked(launches):

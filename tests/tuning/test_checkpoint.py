@@ -162,7 +162,7 @@ def test_a_broken_file_is_named_with_its_cause(name, content, message, tmp_path)
 
 
 def test_a_header_with_too_many_shapes_is_refused(tmp_path):
-    tensors = {f"{rows}.fc.weight": torch.empty(rows, 1) for rows in range(1, 258)}
+    tensors = {f"{rows}.fc.weight": torch.empty(rows, 1) for rows in range(1, 800)}
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(FileError, match="more shapes than the limit of 256"):
         calls(tmp_path)
