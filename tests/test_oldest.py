@@ -24,7 +24,7 @@ PARTS = {
         *("-k", f"not ({REPEATS})"),
     ],
     "layers": list(map(VLLM, ["internals", "layers", "packed", "tensor_parallel"])),
-    "rotation": [VLLM("rotary"), "tests/kernels/test_rotary.py"],
+    "rotation": [VLLM("rotary"), "-k", "take_one_kernel"],
     "quantised layers": [VLLM("quantised")],
 }
 

@@ -112,7 +112,9 @@ OPERATIONS |= {
 WIDE_OPERATIONS = {
     "mov_b64": int,
     "add_u64": operator.add,
+    "sub_u64": operator.sub,
     "mul_u64": operator.mul,
+    "ashr_i64": lambda a, b: (a ^ 2**63) - 2**63 >> (b & 63),
     "lshl_b64": lambda a, b: a << (b & 63),
 }
 _FINITE_CLASSES = 0x1F8

@@ -145,18 +145,17 @@ class Wave:
             self.put(target, self.get(EXEC))
             self.put(EXEC, self.get(EXEC) & values[1])
             self.scc = self.active.any()
-        elif name in ("add_u32", "addc_u32", "add_ci_u32"):
-            total = (
-                int(words[1][0]) + int(words[2][0]) + int(name != "add_u32" and self.condition())
-            )
+        elif match := re.fullmatch("(add|sub)(c|b|_ci)?_u32", name):
+            second = int(words[2][0]) + bool(match[2] and self.condition())
+            total = int(words[1][0]) + (second if match[1] == "add" else -second)
             self.put(target, total)
-            self.scc = total > _WORD
+            self.scc = not 0 <= total <= _WORD
         else:
             wide = WIDE_OPERATIONS.get(name)
             self.put(target, wide(*values[1:]) if wide else compute(name, *words[1:])[0])
             if re.match("and|or|xor|lsh|ashr|bfe", name):
                 self.scc = self.get(target) != 0
-            elif re.match("add_i|sub|min", name):
+            elif re.match("add_i|sub_i|min", name):
                 self.scc = None
 
     def vector(self, name, operands, modifiers):
