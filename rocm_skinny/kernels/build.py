@@ -140,8 +140,4 @@ def _registers(variant: Variant) -> int:
     lane_bytes = variant.rows * variant.step * form.bits // (8 * variant.split * variant.lanes)
     extras = form.zeros or variant.has_bias
     small = strands * slots <= 32 * 8 and lane_bytes <= 4 * VECTOR_BYTES
-    if extras or not small:
-        return 128
-    # These take about 64 by themselves, and a residual would cost them a program on each SM.
-    lean = form.bits == 8 and not (form.group or form.layout.tiled) and strands * slots <= 16 * 8
-    return 64 if lean and variant.fusion == "residual" else 80
+    return 80 if small and not extras else 128
