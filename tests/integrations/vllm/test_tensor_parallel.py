@@ -88,6 +88,8 @@ def run_rank(rank, folder):
         for scenario in run_an_mlp, pack_own_shards, measure_differently_and_agree:
             torch.manual_seed(0)
             scenario(rank)
+        torch.distributed.barrier()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 
 
 @pytest.mark.interpreter
