@@ -146,7 +146,7 @@ def _fake_stacked(x: Tensor, parts: list[Tensor], *fusion: Any) -> Tensor:
 
 
 define_opaque("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _run, _stock)
-# Two schemas and no lists, since each argument of an op costs host time, and a list costs most.
+# A schema for each use, since each argument that goes through the dispatcher costs host time.
 _STORED = "Tensor x, Tensor rows, Tensor? scales, Tensor? zeros, str form, Tensor? bias"
 define_opaque(f"packed_linear({_STORED}) -> Tensor", _run_stored, _fake_stored)
 define_opaque(f"fused_linear({_STORED}, {FUSION_SCHEMA}) -> Tensor", _run_stored, _fake_stored)

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from rocm_skinny.dispatch.proof import proven
-from rocm_skinny.kernels.launcher import has_dependent_launch
+from rocm_skinny.kernels.launcher import has_dependent_launch, launch_options
 from rocm_skinny.kernels.rotary import skinny_rotary, waves_for
 from rocm_skinny.torch_internals import tree_map_only
 
@@ -51,7 +51,7 @@ def rotate(qkv: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
     tensors = qkv.contiguous(), *results, cos, sin, *vectors
     scalars = float(eps), qkv.shape[1], *sizes, *cos.shape, *cos.stride(), *sin.stride()
     block = triton.next_power_of_2(rotation.head_size)
-    options = {"num_warps": waves_for(block)} | ({"launch_pdl": True} if dependent else {})
+    options = launch_options(waves_for(block), dependent)
     grid = rotation.query_heads + rotation.key_heads, len(qkv)
     with torch.cuda.device_of(qkv):
         skinny_rotary[grid](*tensors, *scalars, block, dependent, **options)

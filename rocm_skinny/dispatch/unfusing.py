@@ -36,7 +36,7 @@ def unfused(linear: Linear, x: Tensor, weight: Any, bias: Tensor | None, fusion:
     if not stacked:
         return epilogues(linear(x, weight, bias, None), fusion)
     outs = [linear(x, part, None, None) for part in weight.parts]
-    return F.silu(outs[0]) * outs[1] if fusion.halves else torch.cat(outs, -1)
+    return epilogues(outs[1], Fusion(gate=outs[0])) if fusion.halves else torch.cat(outs, -1)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

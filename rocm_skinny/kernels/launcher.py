@@ -65,6 +65,11 @@ def has_dependent_launch(device: torch.device) -> bool:
     return bool(gpu and gpu.arch and gpu.arch.dependent_launch)
 
 
+def launch_options(waves: int, dependent: bool) -> dict[str, int]:
+    """For Triton's own launcher, whose AMD backend knows no dependent launch."""
+    return {"num_warps": waves} | ({"launch_pdl": True} if dependent else {})
+
+
 def capturing(x: Tensor) -> bool:
     """Whether waiting for x's device would break a capture, there or on the current device."""
     if not x.is_cuda:
@@ -260,7 +265,7 @@ class NormLaunch:
         scalars = self._columns, float(eps), *self._constants  # an int would get another binary
         if kernel is None or current_device() != index:
             block, dependent = self._constants
-            options = {"num_warps": waves_for(block)} | ({"launch_pdl": True} if dependent else {})
+            options = launch_options(waves_for(block), dependent)
             with torch.cuda.device(index):
                 self._kernel = skinny_norm[(programs,)](x, weight, out, *scalars, **options)
         else:

@@ -107,7 +107,7 @@ def _half(node: Node, whole: Any) -> int | None:
     part, width = value(node), whole.shape[-1]
     if node.target not in (_slice, operator.getitem) or part is None:
         return None
-    geometry = str(part.shape[:-1]), 2 * part.shape[-1], part.stride(-1)
-    if geometry != (str(whole.shape[:-1]), width, 1):
+    same_rows = same_sizes(part.shape[:-1], whole.shape[:-1])
+    if not same_rows or (2 * part.shape[-1], part.stride(-1)) != (width, 1):
         return None
     return {0: 0, width // 2: 1}.get(part.storage_offset() - whole.storage_offset())
